@@ -1,0 +1,72 @@
+"""Builds the optimizer, with a peak rate and a weight decay for each group of parameters."""
+
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.engine.anyprecision import AnyPrecisionAdamW
+from stoker.errors import InputError
+from stoker.hardware import DTYPES, Device
+from stoker.spec import TrainSection
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def parameter_groups(model: nn.Module, layers: list[list[str]], train: TrainSection) -> list[dict[str, Any]]:
+    assert train.lr and train.layer_decay
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for pattern in train.lr_groups:
+        if not any(_matches(name, pattern) for name in trainable):
+            parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in trainable))
+            raise InputError(
+                f"train.lr_groups: {pattern} matches no trainable parameter. There are: {parts}."
+            )
+
+    below_top = {name: len(layers) - 1 - depth for depth, names in enumerate(layers) for name in names}
+    # Models name their position tables and class tokens this way, after timm.
+    exempt: set[str] = getattr(model, "no_weight_decay", set)()
+    groups = defaultdict(list)
+    for name, weight in trainable.items():
+        own_rates = (rate for pattern, rate in train.lr_groups.items() if _matches(name, pattern))
+        rate = next(own_rates, train.lr * train.layer_decay ** below_top.get(name, 0))
+        decays = weight.ndim > 1 and not any(_matches(name, pattern) for pattern in exempt)
+        groups[rate, train.weight_decay if decays else 0.0].append(weight)
+    return [
+        {"params": weights, "lr": rate, "peak_lr": rate, "weight_decay": decay}
+        for (rate, decay), weights in groups.items()
+    ]
+
+
+def narrow_weights(model: nn.Module, train: TrainSection, device: Device) -> None:
+    """Stores matrices in bf16 where the spec asks. Norms and biases are small, and stay in fp32."""
+    if train.optimizer != "anyprecision" or train.anyprecision.weights == "fp32":
+        return
+    if device.precision != "bf16":
+        raise InputError(
+            f"train.anyprecision.weights=bf16 cannot train in {device.precision}. "
+            "Set run.precision=bf16, or train.anyprecision.weights=fp32."
+        )
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.data = weight.data.bfloat16()
+
+
+def build_optimizer(groups: list[dict[str, Any]], train: TrainSection) -> torch.optim.Optimizer:
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=train.momentum, foreach=True)
+    if train.optimizer == "anyprecision":
+        return AnyPrecisionAdamW(
+            groups,
+            betas=train.betas,
+            eps=train.eps,
+            momentum_dtype=DTYPES[train.anyprecision.momentum],
+            variance_dtype=DTYPES[train.anyprecision.variance],
+            kahan=train.anyprecision.kahan,
+        )
+    adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
+    return adam(groups, betas=train.betas, eps=train.eps, fused=True)

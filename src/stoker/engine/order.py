@@ -1,0 +1,37 @@
+"""Which samples a step sees: a function of the seed and the step's number alone."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.seeding import Stream, generator
+
+
+class SampleOrder:
+    """An epoch shuffles all samples; a source of weight w appears in it w times.
+
+    The last batch of an epoch is filled from that epoch's start, so no update rests on a sample or two.
+    """
+
+    def __init__(self, sources: Sequence[tuple[int, float]], batch_size: int, seed: int) -> None:
+        self._sources = [(size, max(1, round(size * weight))) for size, weight in sources if size]
+        self._seed = seed
+        self._shuffled: tuple[int, np.ndarray] | None = None
+        self.epoch_size = sum(drawn for _, drawn in self._sources)
+        self.batch_size = min(batch_size, self.epoch_size)
+        self.steps_per_epoch = math.ceil(self.epoch_size / self.batch_size)
+
+    def indices(self, step: int) -> np.ndarray:
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            self._shuffled = epoch, self._shuffle(epoch)
+        return self._shuffled[1].take(batch * self.batch_size + np.arange(self.batch_size), mode="wrap")
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        rng = generator(self._seed, Stream.ORDER, epoch)
+        parts, offset = [], 0
+        for size, drawn in self._sources:
+            parts.append(offset + np.resize(rng.permutation(size), drawn))
+            offset += size
+        return rng.permutation(np.concatenate(parts))

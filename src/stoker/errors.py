@@ -1,0 +1,71 @@
+"""Failures that are told in words. Any other exception is a bug and keeps its traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+FAULTS_SHOWN = 20
+
+
+class StokerError(Exception):
+    exit_status = 1
+
+
+class InputError(StokerError):
+    """A mistake in what the user gave: a spec, a path, a data file."""
+
+    exit_status = 2
+
+
+class Stopped(StokerError):
+    """A signal stopped the run, and its state is saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something wrong with one file, or one line of it."""
+
+    file: str
+    cause: str
+    fix: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}, line {self.line}"
+        return f"{place}: {self.cause}. {self.fix}."
+
+
+class DataError(InputError):
+    """A fault that leaves a whole file or folder unusable."""
+
+    def __init__(self, file: object, cause: str, fix: str, line: int | None = None) -> None:
+        self.fault = Fault(str(file), cause, fix, line)
+        super().__init__(str(self.fault))
+
+
+def list_faults(faults: Sequence[Fault]) -> str:
+    lines = [f"  {fault}" for fault in faults[:FAULTS_SHOWN]]
+    if len(faults) > FAULTS_SHOWN:
+        lines.append(f"  ... and {len(faults) - FAULTS_SHOWN} more; `stoker check` lists them all.")
+    return "\n".join(lines)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'This needs the package {error.name}. In stoker\'s folder, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,171 @@
+"""All that the engine and the commands know of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stoker.errors import Fault, InputError
+from stoker.hardware import Device
+from stoker.spec import Spec
+
+Metrics = dict[str, Any]  # numbers at the top level are logged; lists and mappings are detail
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    total: int
+
+
+class Unit(NamedTuple):
+    """Samples that must share a pass: one image, a mixup pair, a packed row."""
+
+    position: int  # within the step; seeds the unit's randomness
+    indices: tuple[int, ...]
+
+
+@dataclass
+class Batch:
+    """The input of one forward pass."""
+
+    tensors: dict[str, Tensor]
+    samples: int  # 0 if none could be read; the engine then leaves the pass out
+    counts: dict[str, float] = field(default_factory=dict)  # each loss term's denominator
+    skipped: list[Fault] = field(default_factory=list)
+
+    def pin_memory(self) -> "Batch":
+        self.tensors = {name: tensor.pin_memory() for name, tensor in self.tensors.items()}
+        return self
+
+    def on(self, device: torch.device) -> dict[str, Tensor]:
+        pinned = device.type == "cuda"
+        return {name: tensor.to(device, non_blocking=pinned) for name, tensor in self.tensors.items()}
+
+
+class Samples(ABC):
+    """One split. It is copied to loader workers, so it holds arrays, not Python objects per sample."""
+
+    fingerprint: str  # changes with the content, not with its place
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
+        """Loads these units: augmented for a training step, or as they are for validation."""
+
+    def sources(self) -> list[tuple[int, float]]:
+        """The size and weight of each source, in index order."""
+        return [(len(self), 1.0)]
+
+    def units(self, indices: np.ndarray, step: Step | None) -> list[Unit]:
+        """Groups a step's samples, without loading them."""
+        return [Unit(position, (int(index),)) for position, index in enumerate(indices)]
+
+    def cost(self, step: Step) -> float:
+        """This step's work relative to the last step's, for time estimates."""
+        return 1.0
+
+
+@dataclass
+class Data:
+    splits: dict[str, Samples] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)  # samples that cannot be used, and are left out
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Graph:
+    """A model as an exporter needs it: one tensor in, one out, with the batch first."""
+
+    module: nn.Module
+    input_name: str
+    output_name: str
+    example: Tensor
+    metadata: dict[str, Any]
+
+
+class Predictor(ABC):
+    """A trained model that stays in memory."""
+
+    @abstractmethod
+    def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """One result per input, in order. That of an unreadable input holds `error`."""
+
+    @abstractmethod
+    def __call__(self, inputs: Any) -> Any:
+        """The result for one input, or a list for several. An unreadable input raises."""
+
+    def predict_all(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
+        results = []
+        for result in self.stream(inputs):
+            if "error" in result:
+                raise InputError(f"Input {result['input']}: {result['error']}.")
+            results.append(result)
+        return results
+
+
+class Task(ABC):
+    # The metrics that can pick the best model, and whether more is better.
+    maximize: ClassVar[dict[str, bool]]
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def prepare(self) -> Data:
+        """Scans every split, and fills in the spec's open keys from the data and the model."""
+
+    @abstractmethod
+    def read_validation(self) -> Data:
+        """Scans just what validation needs. The spec is already filled in."""
+
+    @abstractmethod
+    def build_model(self, initial_weights: bool) -> nn.Module:
+        """Without `initial_weights` nothing is downloaded, and it works on the meta device."""
+
+    @abstractmethod
+    def layers(self, model: nn.Module) -> list[list[str]]:
+        """Parameter names by depth, input first. The last layer is the new, untrained one."""
+
+    def tune(self, model: nn.Module, device: Device) -> None:  # noqa: B027
+        """Picks layouts and kernels that give the same result sooner on this device."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each term summed over the batch, in fp32. The engine divides by the step's counts."""
+
+    @abstractmethod
+    def measure(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Values that add up over batches with `+`: counts, sums, lists."""
+
+    @abstractmethod
+    def metrics(self, totals: dict[str, Any]) -> Metrics: ...
+
+    @abstractmethod
+    def save_model(self, weights: dict[str, Tensor], folder: Path) -> None: ...
+
+    @abstractmethod
+    def load_model(self, folder: Path) -> nn.Module: ...
+
+    @abstractmethod
+    def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor: ...
+
+    @abstractmethod
+    def graph(self, model: nn.Module, batch: dict[str, Tensor] | None) -> Graph:
+        """For export. The example comes from `batch`, or is noise where there is none."""
+
+    @staticmethod
+    @abstractmethod
+    def score(truth: Path, predicted: Path) -> Metrics: ...
+
+    @staticmethod
+    @abstractmethod
+    def write_demo(folder: Path) -> tuple[dict[str, Any], list[Path]]:
+        """Generates data. Returns the spec's keys for training on it, and inputs to predict."""
