@@ -1,0 +1,20 @@
+"""Train, validate and export PyTorch models from one small spec."""
+
+from stoker.api import check, demo, eval, export, load, predict, score, train
+from stoker.errors import InputError, StokerError, Stopped
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "StokerError",
+    "Stopped",
+    "check",
+    "demo",
+    "eval",
+    "export",
+    "load",
+    "predict",
+    "score",
+    "train",
+]

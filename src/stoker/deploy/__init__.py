@@ -1,0 +1,1 @@
+"""Turns a run into files for other runtimes."""

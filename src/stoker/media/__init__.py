@@ -1,0 +1,1 @@
+"""Images and tables, each read in one place."""

@@ -1,0 +1,127 @@
+"""Finds and builds timm models: by name, from the Hub, from a folder, or built in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from safetensors.torch import load_file
+from timm.models import group_parameters, resolve_model_input_args
+from torch import nn
+
+from stoker.errors import InputError, suggest
+from stoker.files import whole_folder
+
+# Each is a timm architecture with arguments, so that timm loads the trained model by itself.
+BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
+    "vit_relpos_152m": (
+        "vit_relpos_base_patch16_rpn_224",
+        {"embed_dim": 1024, "num_heads": 16, "qk_norm": True},
+    ),
+}
+
+
+@contextmanager
+def _explained(name: str, action: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # timm, the Hub's client and each model raise their own
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise InputError(f"Model {name} {action}: {cause}. {fix}.") from None
+
+
+class Backbone:
+    """A model's definition, without its weights."""
+
+    def __init__(self, name: str, args: dict[str, Any], size: tuple[int, int] | None) -> None:
+        self.name = name
+        source, built_in_args = BUILT_IN.get(name) or (_timm_source(name), {})
+        wanted = {"img_size": size} if size else None
+        with _explained(name, "cannot be found", "Give a timm model's name, Hub name or folder"):
+            self._arguments = resolve_model_input_args(source, wanted, **(built_in_args | args))
+        self.config: dict[str, Any] = self._arguments["pretrained_cfg"]
+        self.size: tuple[int, int] = size or tuple(self.config["input_size"][1:])
+        places = ("hf_hub_id", "url", "file")
+        self.has_weights = name not in BUILT_IN and any(self.config.get(place) for place in places)
+        self._options: dict[frozenset[tuple[int, int]], dict[str, Any] | None] = {frozenset(): {}}
+
+    def build(self, pretrained: bool, **options: Any) -> Any:
+        fix = "Check model.args and data.image_size"
+        if pretrained:
+            fix = "Check your network and `hf auth login`, or set model.pretrained=false"
+        with _explained(self.name, "cannot be built", fix):
+            return timm.create_model(**(self._arguments | options), pretrained=pretrained)
+
+    def skeleton(self, **options: Any) -> Any:
+        """The model's shapes, in no memory."""
+        with torch.device("meta"):
+            return self.build(pretrained=False, **options)
+
+    def options_for_sizes(self, sizes: list[tuple[int, int]]) -> dict[str, Any] | None:
+        """What `build` needs for the model to take all these sizes. None if it cannot."""
+        others = frozenset(sizes) - {self.size}
+        if others not in self._options:
+            options = {"dynamic_img_size": True} if self.config.get("fixed_input_size") else {}
+            try:
+                model = self.skeleton(**options)
+                for size in others:
+                    self.try_size(model, size)
+                self._options[others] = options
+            except InputError:
+                self._options[others] = None
+        return self._options[others]
+
+    def try_size(self, skeleton: nn.Module, size: tuple[int, int]) -> None:
+        problem = f"cannot take images of {size[0]}x{size[1]}"
+        with _explained(self.name, problem, "Set data.image_size"), torch.no_grad(), torch.device("meta"):
+            skeleton.eval()(torch.empty(2, 3, *size))
+
+
+def _timm_source(name: str) -> str:
+    if Path(name).is_absolute() and Path(name).is_dir():
+        return f"local-dir:{whole_folder(Path(name) / 'model') or name}"
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        return name
+    # timm's own Hub models are in its registry too, which needs no network.
+    plain = name.removeprefix("timm/")
+    if timm.is_model(plain):
+        return plain
+    if name.count("/") == 1 and not name.startswith((".", "/")):
+        return f"hf-hub:{name}"
+    hint = suggest(name, [*BUILT_IN, *timm.list_models()])
+    raise InputError(f"model.name: {name} is not a timm model, a Hub name or a model's folder.{hint}")
+
+
+def head_names(model: Any) -> list[str]:
+    heads = model.get_classifier()
+    modules = heads if isinstance(heads, tuple | list) else [heads]
+    own = {id(weight) for module in modules for weight in module.parameters()}
+    return [name for name, weight in model.named_parameters() if id(weight) in own]
+
+
+def layers_by_depth(model: Any) -> list[list[str]]:
+    """The stem, each block, and last the head."""
+    head = head_names(model)
+    matcher = model.group_matcher(coarse=False) if hasattr(model, "group_matcher") else {}
+    groups = [
+        [name for name in names if name not in head] for names in group_parameters(model, matcher).values()
+    ]
+    return [*(names for names in groups if names), head]
+
+
+def freeze(model: nn.Module, layers: list[list[str]]) -> None:
+    for names in layers:
+        for name in names:
+            model.get_parameter(name).requires_grad_(False)
+
+
+def load_folder(folder: Path) -> nn.Module:
+    """A model in timm's format. Only safetensors are read, whatever else the folder holds."""
+    with _explained(str(folder), "cannot be loaded", "Restore the folder from a copy"):
+        model = timm.create_model(f"local-dir:{folder}", pretrained=False)
+        model.load_state_dict(load_file(folder / "model.safetensors"))
+    return model

@@ -1,0 +1,67 @@
+"""The commands' results as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stoker import wording
+from stoker.errors import Fault
+from stoker.runs.folder import Run
+
+MAX_CLASSES_IN_MATRIX = 20
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    """The first column to the left, the others to the right."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    )
+
+
+def outcome(run: Run) -> str:
+    summary, name = run.summary, run.read_spec({}).train.metric
+    best = summary["best"]
+    scores = wording.metrics(best, name, "loss") or "not validated"
+    test = f"; test {wording.metrics(summary['test'], name)}" if "test" in summary else ""
+    return f"{run}: {scores} at step {best['step']} of {summary['steps']}{test}"
+
+
+def metrics(values: dict[str, Any]) -> str:
+    plain = {name: value for name, value in values.items() if not isinstance(value, dict | list)}
+    blocks = [_table([(name, wording.metric(name, value)) for name, value in plain.items()])]
+    if per_class := values.get("per_class"):
+        header = ["class", *next(iter(per_class.values()))]
+        rows = [[label, *(wording.metric(*item) for item in row.items())] for label, row in per_class.items()]
+        blocks.append(_table([header, *rows]))
+        if "confusion_matrix" in values and len(per_class) <= MAX_CLASSES_IN_MATRIX:
+            counts = [[label, *row] for label, row in zip(per_class, values["confusion_matrix"], strict=True)]
+            blocks.append(_table([["true \\ predicted", *per_class], *counts]))
+    return "\n\n".join(blocks)
+
+
+def check(result: dict[str, Any]) -> str:
+    lines = ["Data    " + ", ".join(f"{count:,} {name}" for name, count in result["samples"].items())]
+    if result["parameters"]:
+        lines.append(
+            f"Model   {result['parameters']:,} parameters, {result['trainable_parameters']:,} trained"
+        )
+    if plan := result["plan"]:
+        lines += [
+            f"Plan    {wording.counted(plan['steps'], 'step')} of {plan['batch_size']} samples, "
+            f"{plan['micro_batch']} at a time, {plan['precision']} on {plan['device']}",
+            f"Memory  roughly {wording.gigabytes(plan['memory_bytes'])} "
+            f"of {wording.gigabytes(plan['device_memory_bytes'])}",
+            f"Time    roughly {wording.duration(plan['seconds'])}",
+        ]
+    lines.append(f"Faults  {len(result['faults']) or 'none'}")
+    lines += [f"  {Fault(**fault)}" for fault in result["faults"]]
+    return "\n".join([*lines, *result["notes"], *(f"Warning: {warning}" for warning in result["warnings"])])
+
+
+def export(result: dict[str, Any]) -> str:
+    sizes = " and ".join(map(str, result["batch_sizes"]))
+    return (
+        f"{result['path']}: in onnxruntime, within {result['max_difference']:.1e} of the model "
+        f"on {result['compared_on']}, in batches of {sizes}"
+    )

@@ -1,0 +1,139 @@
+"""A split of labelled images, and the batches that it makes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from stoker.errors import Fault
+from stoker.media.image_store import ImageStore
+from stoker.media.images import BadImage
+from stoker.nn.augment import mix_pair, rand_augment, random_crop
+from stoker.seeding import Stream, generator
+from stoker.tasks.classify.spec import ClassifyTrain
+from stoker.tasks.protocol import Batch, Samples, Step, Unit
+
+
+@dataclass
+class Part:
+    """The usable samples of one source."""
+
+    store: ImageStore
+    positions: np.ndarray  # in the store
+    labels: np.ndarray
+    weight: float
+
+    def subset(self, chosen: np.ndarray) -> "Part":
+        return Part(self.store, self.positions[chosen], self.labels[chosen], self.weight)
+
+
+class LabelledImages(Samples):
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self._starts = np.cumsum([0, *(len(part.positions) for part in parts)])
+        self.labels = np.concatenate([part.labels for part in parts])
+        self.digests = np.concatenate([part.store.digests[part.positions] for part in parts])
+        self.fingerprint = xxhash.xxh3_128_hexdigest(self.digests.tobytes() + self.labels.tobytes())
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def sources(self) -> list[tuple[int, float]]:
+        return [(len(part.positions), part.weight) for part in self.parts]
+
+    def name(self, index: int) -> str:
+        store, position = self._locate(index)
+        return store.images.name(store.rows[position])
+
+    def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
+        skipped: list[Fault] = []
+        images, labels = self._read([index for unit in units for index in unit.indices], skipped)
+        if not images:
+            return Batch({}, 0, skipped=skipped)
+        return Batch({"images": _stack(images), "labels": torch.tensor(labels)}, len(images), skipped=skipped)
+
+    def _locate(self, index: int) -> tuple[ImageStore, int]:
+        number = int(np.searchsorted(self._starts, index, side="right")) - 1
+        part = self.parts[number]
+        return part.store, int(part.positions[index - self._starts[number]])
+
+    def _read(self, indices: Sequence[int], skipped: list[Fault]) -> tuple[list[Tensor], list[int]]:
+        images, labels = [], []
+        for index in indices:
+            store, position = self._locate(index)
+            try:
+                images.append(torch.from_numpy(store.pixels(position)).permute(2, 0, 1))
+                labels.append(int(self.labels[index]))
+            except BadImage as error:
+                skipped.append(store.images.fault(store.rows[position], str(error)))
+        return images, labels
+
+
+class TrainingImages(LabelledImages):
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        train: ClassifyTrain,
+        sizes: list[tuple[int, int]],
+        class_weights: np.ndarray,
+    ) -> None:
+        super().__init__(parts)
+        self._train, self._sizes, self._class_weights = train, sizes, class_weights
+
+    def size_at(self, step: Step) -> tuple[int, int]:
+        # Counted from the end, so that even the shortest run finishes at the full size.
+        return self._sizes[-1 - (step.total - step.number) * len(self._sizes) // step.total]
+
+    def cost(self, step: Step) -> float:
+        return float(np.prod(self.size_at(step)) / np.prod(self._sizes[-1]))
+
+    def units(self, indices: np.ndarray, step: Step | None) -> list[Unit]:
+        if not (self._train.mixup or self._train.cutmix):
+            return super().units(indices, step)
+        return [
+            Unit(start, tuple(indices[start : start + 2].tolist())) for start in range(0, len(indices), 2)
+        ]
+
+    def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
+        assert step
+        train, size = self._train, self.size_at(step)
+        skipped: list[Fault] = []
+        images: list[Tensor] = []
+        partners: list[int] = []
+        labels, kept = [], []
+        for unit in units:
+            rng = generator(train.seed, Stream.AUGMENT, step.number, unit.position)
+            originals, unit_labels = self._read(unit.indices, skipped)
+            augmented, share = [self._augment(image, size, rng) for image in originals], 1.0
+            if len(augmented) == 2:
+                pair = _stack(augmented)
+                augmented, share = list(pair), mix_pair(pair, train.mixup, train.cutmix, rng)
+            images += augmented
+            labels += unit_labels
+            partners += reversed(unit_labels)
+            kept += [share] * len(augmented)
+        if not images:
+            return Batch({}, 0, skipped=skipped)
+        tensors = {
+            "images": _stack(images),
+            "labels": torch.tensor(labels),
+            "partners": torch.tensor(partners),
+            "kept": torch.tensor(kept),
+            "class_weights": torch.tensor(self._class_weights, dtype=torch.float32),
+        }
+        # Mixing moves weight between the two of a pair, and leaves their sum as it is.
+        return Batch(tensors, len(images), {"class": float(self._class_weights[labels].sum())}, skipped)
+
+    def _augment(self, image: Tensor, size: tuple[int, int], rng: np.random.Generator) -> Tensor:
+        image = random_crop(image, size, self._train.crop_area, rng)
+        if self._train.flip and rng.random() < 0.5:
+            image = image.flip(2)
+        return rand_augment(image, self._train.randaugment, rng) if self._train.randaugment else image
+
+
+def _stack(images: Sequence[Tensor]) -> Tensor:
+    """N x 3 x height x width, with channels last in memory, as the images already are."""
+    return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)

@@ -1,0 +1,158 @@
+"""Scans a spec's sources into splits, and says what is wrong with them."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from stoker import wording
+from stoker.errors import DataError, InputError, suggest
+from stoker.media.cache import Cache
+from stoker.media.image_store import Fit, ImageStore
+from stoker.media.images import CenterCrop, Shrink
+from stoker.seeding import Stream, generator
+from stoker.spec import Source
+from stoker.tasks.classify.labels import UNKNOWN, class_ids, find_classes
+from stoker.tasks.classify.samples import LabelledImages, Part
+from stoker.tasks.classify.sources import Listing, list_source, table_columns
+from stoker.tasks.classify.spec import ClassifySpec
+from stoker.tasks.protocol import Data
+
+MAX_CACHED_ZOOM = 2  # smaller crops than a quarter of the picture are enlarged
+
+
+class SplitReader:
+    """Collects what it finds in `data`."""
+
+    def __init__(self, spec: ClassifySpec) -> None:
+        self.data = Data()
+        self._spec, self._cache = spec, Cache(spec.run.cache_gb)
+        assert spec.data.image_size
+        zoom = min(MAX_CACHED_ZOOM, 1 / math.sqrt(spec.train.crop_area))
+        self._training_fit = Shrink(math.ceil(max(spec.data.image_size) * zoom))
+        self._validation_fit = CenterCrop(spec.data.image_size, spec.data.val_crop)
+
+    def read_training(self) -> list[Part]:
+        """Also settles the classes, and holds out validation samples if the spec names none."""
+        parts = self._read("train", self._training_fit)
+        return self._hold_out(parts) if self._spec.data.val is None and len(LabelledImages(parts)) else parts
+
+    def read_scored(self, role: str) -> None:
+        if getattr(self._spec.data, role):
+            self.data.splits[role] = LabelledImages(self._read(role, self._validation_fit))
+
+    def review(self, train: LabelledImages) -> None:
+        classes, warnings = self._spec.data.classes or [], self.data.warnings
+        if absent := [classes[index] for index in np.setdiff1d(np.arange(len(classes)), train.labels)]:
+            warnings.append(f"No training sample for {len(absent)} of the classes: {', '.join(absent[:5])}.")
+        labels_of: dict[int, int] = {}
+        pairs = enumerate(zip(train.digests.tolist(), train.labels.tolist(), strict=True))
+        if torn := [
+            index for index, (digest, label) in pairs if labels_of.setdefault(digest, label) != label
+        ]:
+            count = wording.counted(len(torn), "training image")
+            warnings.append(f"Found {count} with a copy under another label, such as {train.name(torn[0])}.")
+        for role, word in (("val", "validation"), ("test", "test")):
+            split = self.data.splits.get(role)
+            if isinstance(split, LabelledImages) and len(
+                leaked := np.flatnonzero(np.isin(split.digests, train.digests))
+            ):
+                warnings.append(
+                    f"{len(leaked):,} of {len(split):,} {word} samples also occur in training, "
+                    f"so scores will be too high. One is {split.name(leaked[0])}."
+                )
+
+    def _read(self, role: str, fit: Fit) -> list[Part]:
+        data = self._spec.data
+        sources: list[Source] = getattr(data, role)
+        columns = table_columns(data.image_column, data.label_column)
+        listings = [list_source(source, role, columns) for source in sources]
+        if data.classes is None:
+            data.classes = find_classes(listings, str(sources[0]))
+        labels = [self._label_ids(listing) for listing in listings]
+        parts = []
+        for source, listing, ids, rows in zip(sources, listings, labels, self._limit(labels), strict=True):
+            store = ImageStore(listing.images, rows, fit, self._cache)
+            self.data.faults += [
+                listing.images.fault(rows[position], cause) for position, cause in store.causes.items()
+            ]
+            good = np.setdiff1d(np.arange(len(rows)), list(store.causes)).astype(np.int64)
+            parts.append(Part(store, good, ids[rows[good]], source.weight))
+        return parts
+
+    def _label_ids(self, listing: Listing) -> np.ndarray:
+        classes = self._spec.data.classes or []
+        self.data.faults += listing.faults
+        self.data.warnings += listing.warnings
+        ids = np.array(class_ids(listing.labels, classes), dtype=np.int64)
+        known = ", ".join(classes[:5]) + (", ..." if len(classes) > 5 else "")
+        for row in np.flatnonzero(ids == UNKNOWN).tolist():
+            label = listing.labels[row]
+            cause = f"its label {label!r} is not one of the classes ({known})" if label else "it has no label"
+            self.data.faults.append(listing.images.fault(row, cause))
+        return ids
+
+    def _limit(self, labels: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The rows of each source to use: all that have a class, or `data.limit` of them over all classes."""
+        joined = np.concatenate(labels)
+        rows = np.flatnonzero(joined != UNKNOWN)
+        if limit := self._spec.data.limit:
+            rows = np.sort(rows[spread(joined[rows], generator(self._spec.train.seed, Stream.LIMIT))[:limit]])
+        starts = np.cumsum([0, *map(len, labels)])
+        return [rows[(start <= rows) & (rows < end)] - start for start, end in pairwise(starts)]
+
+    def _hold_out(self, parts: list[Part]) -> list[Part]:
+        whole, spec = LabelledImages(parts), self._spec
+        held = choose_holdout(whole.labels, whole.digests, spec.data.holdout, spec.train.seed)
+        if not held.any():
+            raise DataError(
+                spec.data.train[0], "too few images to hold any out", "Add more, or set data.val=none"
+            )
+        masks = np.split(held, np.cumsum([len(part.positions) for part in parts])[:-1])
+        validation = []
+        for part, mask in zip(parts, masks, strict=True):
+            rows = part.store.rows[part.positions[mask]]
+            store = ImageStore(part.store.images, rows, self._validation_fit, self._cache)
+            validation.append(Part(store, np.arange(len(rows)), part.labels[mask], 1.0))
+        self.data.splits["val"] = LabelledImages(validation)
+        self.data.notes.append(
+            f"No data.val was given: holding out {held.sum():,} of the {len(held):,} training images "
+            f"for validation, chosen by seed {spec.train.seed}."
+        )
+        return [part.subset(~mask) for part, mask in zip(parts, masks, strict=True)]
+
+
+def spread(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random order whose every beginning holds the classes in proportion, after one sample of each."""
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    sizes = np.bincount(labels)
+    rank = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[labels[by_class]]
+    place = np.empty(len(labels))
+    place[by_class] = rank / sizes[labels[by_class]]
+    return shuffled[np.argsort(place[shuffled], kind="stable")]
+
+
+def choose_holdout(labels: np.ndarray, digests: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """A mask over the samples. Copies of an image stay together, and each class keeps one to train on."""
+    distinct, first = np.unique(digests, return_index=True)
+    order = spread(labels[first], generator(seed, Stream.HOLDOUT))
+    spare = order[len(np.unique(labels[first])) :]
+    # The end of that order is as even as its beginning, which holds the sample that each class keeps.
+    return np.isin(digests, distinct[spare[::-1][: max(1, round(share * len(distinct)))]])
+
+
+def class_weights(spec: ClassifySpec, parts: Sequence[Part]) -> np.ndarray:
+    classes, wanted = spec.data.classes or [], spec.train.class_weights
+    if wanted == "balanced":
+        seen = np.sum(
+            [part.weight * np.bincount(part.labels, minlength=len(classes)) for part in parts], axis=0
+        )
+        return np.divide(
+            seen.sum() / max(1, np.count_nonzero(seen)), seen, out=np.zeros(len(classes)), where=seen > 0
+        )
+    given = wanted or {}
+    for name in given.keys() - set(classes):
+        raise InputError(f"train.class_weights: {name} is not a class.{suggest(name, classes)}")
+    return np.array([given.get(name, 1.0) for name in classes])
