@@ -113,13 +113,6 @@ class ModelSection(Section):
     pretrained: bool | None = None
 
 
-class AnyPrecisionSection(Section):
-    weights: Literal["bf16", "fp32"] = "bf16"
-    momentum: Literal["bf16", "fp32"] = "bf16"
-    variance: Literal["bf16", "fp32"] = "bf16"
-    kahan: bool = True
-
-
 class TrainSection(Section):
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
@@ -138,7 +131,10 @@ class TrainSection(Section):
     betas: tuple[Share, Share] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     momentum: Share = 0.9
-    anyprecision: AnyPrecisionSection = Field(default_factory=AnyPrecisionSection)
+    weight_dtype: Literal["bf16", "fp32"] | None = None
+    momentum_dtype: Literal["bf16", "fp32"] = "bf16"
+    variance_dtype: Literal["bf16", "fp32"] = "bf16"
+    kahan: bool = True
     clip: NonNegativeFloat = 1.0
     average: Share = 0.0
 
@@ -154,6 +150,8 @@ class TrainSection(Section):
     def _keys_agree(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("give train.epochs or train.steps, not both")
+        if self.weight_dtype == "bf16" and self.optimizer != "anyprecision":
+            raise ValueError("train.weight_dtype=bf16 needs train.optimizer=anyprecision")
         if self.warmup > 1 and not self.warmup.is_integer():
             raise ValueError("train.warmup is a share of the run below 1, or a whole number of steps")
         if isinstance(self.decay_steps, list) and self.schedule != "step":

@@ -103,7 +103,7 @@ def parse_overrides(overrides: Iterable[Override]) -> dict[str, Any]:
             key, equals, value = override.partition("=")
             if not equals or not key:
                 raise InputError(f"{override!r} is not a setting. Write key=value, as in train.lr=1e-3.")
-            is_yaml = value.startswith(("[", "{")) or value in ("", "null")
+            is_yaml = value[:1] + value[-1:] in ("[]", "{}") or value in ("", "null")
             keys |= _dotted({key: SpecFile(value, key, Path.cwd()).tree if is_yaml else value})
         else:
             keys |= parse_overrides(override)

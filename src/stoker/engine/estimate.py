@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from stoker.engine.loading import TrainingPasses
 from stoker.engine.pace import Workload
 from stoker.engine.plan import Plan
-from stoker.hardware import Device
+from stoker.hardware import DTYPES, Device
 from stoker.spec import TrainSection
 from stoker.tasks.protocol import Samples, Task
 
@@ -57,10 +57,9 @@ def _bytes_per_element(weight: Tensor, train: TrainSection) -> int:
         return weight.element_size() + average
     states = 4 if train.optimizer == "sgd" else 8
     if train.optimizer == "anyprecision":
-        settings = train.anyprecision
-        states = sum(2 if kind == "bf16" else 4 for kind in (settings.momentum, settings.variance))
-        if settings.weights == "bf16":
-            return 4 + states + 2 * settings.kahan + average
+        states = DTYPES[train.momentum_dtype].itemsize + DTYPES[train.variance_dtype].itemsize
+        if train.weight_dtype == "bf16":
+            return 4 + states + 2 * train.kahan + average
     return 8 + states + average
 
 

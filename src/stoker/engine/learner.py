@@ -40,7 +40,7 @@ def place(model: nn.Module, task: Task, device: Device) -> nn.Module:
 class Learner:
     def __init__(self, task: Task, model: nn.Module, device: Device) -> None:
         self._task, self._train, self._device = task, task.spec.train, device
-        narrow_weights(model, self._train, device)
+        narrow_weights(model, self._train)
         self.model = place(model, task, device)
         layers = task.layers(model)
         self._optimizer = build_optimizer(parameter_groups(model, layers, self._train), self._train)

@@ -9,7 +9,7 @@ from torch import nn
 
 from stoker.engine.anyprecision import AnyPrecisionAdamW
 from stoker.errors import InputError
-from stoker.hardware import DTYPES, Device
+from stoker.hardware import DTYPES
 from stoker.spec import TrainSection
 
 
@@ -42,17 +42,10 @@ def parameter_groups(model: nn.Module, layers: list[list[str]], train: TrainSect
     ]
 
 
-def narrow_weights(model: nn.Module, train: TrainSection, device: Device) -> None:
+def narrow_weights(model: nn.Module, train: TrainSection) -> None:
     """Stores matrices in bf16 where the spec asks. Norms and biases are small, and stay in fp32."""
-    if train.optimizer != "anyprecision" or train.anyprecision.weights == "fp32":
-        return
-    if device.precision != "bf16":
-        raise InputError(
-            f"train.anyprecision.weights=bf16 cannot train in {device.precision}. "
-            "Set run.precision=bf16, or train.anyprecision.weights=fp32."
-        )
     for weight in model.parameters():
-        if weight.ndim > 1:
+        if train.weight_dtype == "bf16" and weight.ndim > 1:
             weight.data = weight.data.bfloat16()
 
 
@@ -64,9 +57,9 @@ def build_optimizer(groups: list[dict[str, Any]], train: TrainSection) -> torch.
             groups,
             betas=train.betas,
             eps=train.eps,
-            momentum_dtype=DTYPES[train.anyprecision.momentum],
-            variance_dtype=DTYPES[train.anyprecision.variance],
-            kahan=train.anyprecision.kahan,
+            momentum_dtype=DTYPES[train.momentum_dtype],
+            variance_dtype=DTYPES[train.variance_dtype],
+            kahan=train.kahan,
         )
     adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, betas=train.betas, eps=train.eps, fused=True)

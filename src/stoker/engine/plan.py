@@ -46,7 +46,7 @@ def device_for(spec: Spec) -> Device:
 
 
 def make_plan(spec: Spec, splits: dict[str, Samples], device: Device) -> Plan:
-    """Also fills in the spec's keys that depend on the run's length."""
+    """Also fills in the spec's keys that depend on the run's length or its device."""
     train = spec.train
     assert train.batch_size
     order = SampleOrder(splits["train"].sources(), train.batch_size, train.seed)
@@ -58,6 +58,12 @@ def make_plan(spec: Spec, splits: dict[str, Samples], device: Device) -> Plan:
     train.eval_every = eval_every
     if train.schedule in ("step", "exponential"):
         train.fill(decay_steps=math.ceil(steps / 3))
+    is_narrow = train.optimizer == "anyprecision" and device.precision == "bf16"
+    train.fill(weight_dtype="bf16" if is_narrow else "fp32")
+    if train.weight_dtype == "bf16" and device.precision != "bf16":
+        raise InputError(
+            f"train.weight_dtype=bf16 cannot train in {device.precision}. Set run.precision=bf16."
+        )
     return Plan(device, order, steps, eval_every, pass_size(spec), worker_count(spec, device), held)
 
 

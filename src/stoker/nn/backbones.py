@@ -121,7 +121,10 @@ def freeze(model: nn.Module, layers: list[list[str]]) -> None:
 
 def load_folder(folder: Path) -> nn.Module:
     """A model in timm's format. Only safetensors are read, whatever else the folder holds."""
-    with _explained(str(folder), "cannot be loaded", "Restore the folder from a copy"):
+    with (
+        _explained(str(folder), "cannot be loaded", "Restore the folder from a copy"),
+        torch.random.fork_rng([]),
+    ):
         model = timm.create_model(f"local-dir:{folder}", pretrained=False)
         model.load_state_dict(load_file(folder / "model.safetensors"))
     return model

@@ -1,0 +1,205 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    STOKER,
+    TINY_VIT,
+    assert_same_run,
+    before_step,
+    cli,
+    crash_at,
+    last_state,
+    records,
+    words,
+    write_images,
+)
+
+import stoker
+from stoker.runs.folder import Run
+
+RANDOM_EVERYWHERE = {
+    "model.args": {"drop_rate": 0.2},
+    "model.drop_path": 0.2,
+    "train.randaugment": 9,
+    "train.mixup": 0.5,
+    "train.cutmix": 0.5,
+    "train.average": 0.9,
+    "train.start_size": 0.5,
+    "train.warmup": 3,
+    "train.steps": 9,
+}
+
+
+def stop_after(step):
+    return before_step(lambda number, _: number == step and signal.raise_signal(signal.SIGTERM))
+
+
+@pytest.mark.parametrize(
+    ("step", "workers"), [(2, 0), (3, 2), (7, 1)], ids=["warm-up", "epoch-end", "later-epoch"]
+)
+def test_resume_is_bit_for_bit(keys, step, workers):
+    whole = stoker.train("classify", keys, RANDOM_EVERYWHERE, "run.dir=whole")
+    with stop_after(step), pytest.raises(stoker.Stopped, match=f"step {step} "):
+        stoker.train("classify", keys, RANDOM_EVERYWHERE)
+    assert Run("run").summary["status"] == "stopped"
+    assert_same_run(whole, stoker.train("classify", keys, RANDOM_EVERYWHERE, {"run.workers": workers}))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.optimizer": "sgd"},
+        {"train.optimizer": "anyprecision", "run.precision": "bf16"},
+        {"train.optimizer": "anyprecision", "train.weight_dtype": "fp32"},
+        TINY_VIT | {"run.precision": "fp16"},
+    ],
+    ids=["sgd", "bf16-weights", "bf16-states", "loss-scale"],
+)
+def test_each_optimizers_state_survives(keys, settings):
+    whole = stoker.train("classify", keys, settings, "run.dir=whole")
+    with crash_at(6):
+        stoker.train("classify", keys, settings, "run.checkpoint_every=2")
+    resumed = stoker.train("classify", keys, settings)
+    assert_same_run(whole, resumed)
+    if settings.get("train.optimizer") == "anyprecision":
+        assert last_state(resumed)["optimizer.fc.weight.exp_avg_sq"].dtype == torch.bfloat16
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "bit": lambda folder: flip_a_byte(folder / "state.safetensors"),
+    "missing": lambda folder: (folder / "state.safetensors").unlink(),
+    "empty": lambda folder: (folder / "checkpoint.json").write_text(""),
+    "edited": lambda folder: (manifest := folder / "checkpoint.json").write_text(
+        manifest.read_text().replace('"step": 4', '"step": 5')
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(keys, damage, capsys):
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    with crash_at(6):
+        stoker.train("classify", keys, "run.checkpoint_every=2")
+    DAMAGE[damage](Path("run/checkpoints/step-00000004"))
+    with Path("run/metrics.jsonl").open("a") as lines:
+        lines.write('{"step": 6, "spl')
+    assert_same_run(whole, stoker.train("classify", keys))
+    told = capsys.readouterr().err
+    assert "step-00000004 is damaged" in told
+    assert "Resuming after step 2" in told
+
+
+def test_a_crash_before_any_checkpoint_starts_over(keys):
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    with crash_at(5):
+        stoker.train("classify", keys)
+    Path("run/model").rename("run/.model.old")  # as if killed between the two renames of a save
+    assert stoker.eval("run")["step"] == 3
+    assert_same_run(whole, stoker.train("classify", keys))
+
+
+def test_a_moved_run_resumes_on_moved_data(keys, photos):
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    with stop_after(4), pytest.raises(stoker.Stopped):
+        stoker.train("classify", keys)
+    shutil.move("run", "elsewhere")
+    photos.rename("pictures")
+    assert_same_run(whole, stoker.train("elsewhere", "data.train=pictures/train", "data.val=pictures/val"))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_finished_run_is_left_alone_and_fresh_moves_it_aside(keys):
+    before = snapshot(stoker.train("classify", keys))
+    stoker.train("classify", keys)
+    stoker.train("run")
+    with pytest.raises(stoker.InputError):
+        stoker.train("classify", keys, "data.val=missing", fresh=True)
+    assert snapshot("run.old-1") == {}
+    assert snapshot(Path("run").absolute()) == before
+    stoker.train("classify", keys, "train.steps=2", fresh=True)
+    assert [Run(name).summary["steps"] for name in ("run", "run.old-1")] == [2, 6]
+
+
+def test_other_settings_or_data_are_refused(keys, photos):
+    stoker.train("classify", keys, "train.lr=0.002")
+    with pytest.raises(stoker.InputError, match=r"train.lr: 0.002 -> 0.003"):
+        stoker.train("classify", keys, "train.lr=0.003")
+    with pytest.raises(stoker.InputError, match=r"train.lr: 0.002 -> not given"):
+        stoker.train("classify", keys)
+    with pytest.raises(stoker.InputError, match=r"train.mixup: 0.0 -> 1.0"):
+        stoker.train("run", "train.mixup=1")
+    write_images(photos / "train", per_class=8, seed=0)
+    with pytest.raises(stoker.InputError, match="21 samples then, 24 now"):
+        stoker.train("run")
+
+
+def test_the_default_folder_follows_what_is_computed(keys):
+    keys = keys | {"run.dir": None, "train.steps": 1}
+    first = stoker.train("classify", keys)
+    assert first.path.match("runs/classify-????????")
+    assert stoker.train("classify", keys, "run.micro_batch=4", "train.eval_every=7").path == first.path
+    assert stoker.train("classify", keys, "train.seed=3").path != first.path
+
+
+def test_a_folder_of_other_things_is_never_used(keys):
+    for fresh in (False, True):
+        with pytest.raises(stoker.InputError, match="is not a run"):
+            stoker.train("classify", keys, "run.dir=photos", fresh=fresh)
+
+
+def test_a_run_cannot_make_stoker_write_outside_it(keys):
+    with crash_at(2):
+        stoker.train("classify", keys)
+    Path("notes.txt").write_text("mine")
+    Path("run/metrics.jsonl").unlink()
+    Path("run/metrics.jsonl").symlink_to("../notes.txt")
+    with pytest.raises(stoker.InputError, match="is a link"):
+        stoker.train("run")
+    assert Path("notes.txt").read_text() == "mine"
+
+
+def test_a_newer_format_is_refused(trained):
+    shutil.copytree(trained, "run")
+    Path("run/summary.json").write_text(json.dumps(trained.summary | {"format": 2}))
+    with pytest.raises(stoker.InputError, match="newer stoker"):
+        stoker.eval("run")
+
+
+def test_real_signals_and_kills_lose_nothing(keys):
+    keys = keys | {"train.steps": 400, "train.eval_every": 50}
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    command = ["train", "classify", *words(keys), "run.checkpoint_every=10", "run.workers=1"]
+    log, reached = Path("run/metrics.jsonl"), 0
+    for number, status in [(signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 143)]:
+        process = subprocess.Popen(
+            [*STOKER, *command], stderr=subprocess.PIPE, text=True, start_new_session=True
+        )
+        while not log.exists() or log.read_text().count("\n") < reached + 30:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        with pytest.raises(stoker.InputError, match="in use"):
+            stoker.train("classify", keys)
+        os.killpg(process.pid, number)
+        assert process.wait(60) == status
+        reached = log.read_text().count("\n")
+        if status > 0:
+            assert f"Saved at step {records('run')[-1]['step']} " in process.stderr.read()
+        process.stderr.close()
+    cli(*command)
+    assert_same_run(whole, "run")
