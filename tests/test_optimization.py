@@ -115,12 +115,14 @@ def test_weight_and_variance_still_decay_in_bf16():
 
 
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(0, 9), st.integers(0, 3))
-def test_each_epoch_sees_every_sample_in_full_batches(size, batch, seed, epoch):
+def test_each_epoch_sees_every_sample_once_and_no_batch_is_tiny(size, batch, seed, epoch):
     order = SampleOrder([(size, 1)], batch, seed)
     steps = range(epoch * order.steps_per_epoch + 1, (epoch + 1) * order.steps_per_epoch + 1)
     batches = [order.indices(step).tolist() for step in steps]
-    assert sorted(np.concatenate(batches)[:size]) == list(range(size))
-    assert all(len(set(indices)) == min(batch, size) for indices in batches)
+    assert sorted(np.concatenate(batches)) == list(range(size))
+    assert len(batches) == -(-size // batch)
+    assert all(len(indices) == batch for indices in batches[:-2])
+    assert all(min(batch, size) / 4 <= len(indices) <= batch for indices in batches)
     assert SampleOrder([(size, 1)], batch, seed).indices(steps[-1]).tolist() == batches[-1]
 
 

@@ -1,5 +1,7 @@
 """The command line: parse, call, print."""
 
+import atexit
+import gc
 import sys
 from contextlib import nullcontext
 from typing import Annotated, Any
@@ -135,6 +137,9 @@ def _print_metrics(metrics: dict[str, Any], json: bool) -> None:
 
 
 def main() -> None:
+    # Torch's imports leave a million objects that collections, and the one at exit, would walk in vain.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="stoker")
     except StokerError as error:

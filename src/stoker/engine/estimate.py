@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from stoker.engine.loading import TrainingPasses
+from stoker.engine.loading import divide
 from stoker.engine.pace import Workload
 from stoker.engine.plan import Plan
 from stoker.hardware import DTYPES, Device
 from stoker.spec import TrainSection
-from stoker.tasks.protocol import Samples, Task
+from stoker.tasks.protocol import Samples, Step, Task
 
 # The share of its matrix-product rate that a device keeps up over a whole step.
 EFFICIENCY = {"cpu": 0.6, "cuda": 0.3, "mps": 0.3}
@@ -23,7 +23,9 @@ ACTIVATION_OVERHEAD = 1.5
 
 def estimate(task: Task, model: nn.Module, samples: Samples, plan: Plan) -> dict[str, Any]:
     device = plan.device
-    batch = TrainingPasses(samples, plan)[plan.steps][0]
+    # The first batch is a full one, and the last step is the costliest.
+    step = Step(plan.steps, plan.steps)
+    batch = samples.batch(divide(samples.units(plan.order.indices(1), step), plan.micro_batch)[0], step)
     state = sum(_bytes_per_element(weight, task.spec.train) * weight.numel() for weight in model.parameters())
     weights = {id(weight.untyped_storage()) for weight in model.parameters()}
     saved = {}

@@ -7,11 +7,13 @@ import numpy as np
 
 from stoker.seeding import Stream, generator
 
+LEAST_BATCH_SHARE = 0.25
+
 
 class SampleOrder:
     """An epoch shuffles all samples; a source of weight w appears in it w times.
 
-    The last batch of an epoch is filled from that epoch's start, so no update rests on a sample or two.
+    An epoch's last batch takes what is left. If that is very little, it takes some of the batch before.
     """
 
     def __init__(self, sources: Sequence[tuple[int, float]], batch_size: int, seed: int) -> None:
@@ -20,13 +22,16 @@ class SampleOrder:
         self._shuffled: tuple[int, np.ndarray] | None = None
         self.epoch_size = sum(drawn for _, drawn in self._sources)
         self.batch_size = min(batch_size, self.epoch_size)
-        self.steps_per_epoch = math.ceil(self.epoch_size / self.batch_size)
+        self._bounds = np.append(np.arange(0, self.epoch_size, self.batch_size), self.epoch_size)
+        self.steps_per_epoch = len(self._bounds) - 1
+        fewest = min(max(2, math.ceil(self.batch_size * LEAST_BATCH_SHARE)), (self.batch_size + 1) // 2)
+        self._bounds[-2] = min(self._bounds[-2], self.epoch_size - fewest)
 
     def indices(self, step: int) -> np.ndarray:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         if self._shuffled is None or self._shuffled[0] != epoch:
             self._shuffled = epoch, self._shuffle(epoch)
-        return self._shuffled[1].take(batch * self.batch_size + np.arange(self.batch_size), mode="wrap")
+        return self._shuffled[1][self._bounds[batch] : self._bounds[batch + 1]]
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         rng = generator(self._seed, Stream.ORDER, epoch)

@@ -1,7 +1,9 @@
-"""Layouts and kernels that give an image model's results sooner."""
+"""Layouts and rewrites that give an image classifier's results sooner. None changes its state dict."""
 
 import torch
-from torch import nn
+from timm.models import ResNet, VisionTransformer
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
 
 from stoker.hardware import Device
 
@@ -9,18 +11,35 @@ from stoker.hardware import Device
 MAX_PIXELS_FOR_PLAIN_ATTENTION = 256 * 256
 
 
-def tune_image_model(model: nn.Module, device: Device, size: tuple[int, int]) -> None:
-    if device.place.type == "mps":
-        return
-    for weight in model.parameters():
-        if weight.ndim == 4:
-            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-    if (
-        device.place.type == "cpu"
-        and device.precision == "bf16"
-        and size[0] * size[1] <= MAX_PIXELS_FOR_PLAIN_ATTENTION
-    ):
-        # torch's fused CPU kernel does not use bf16 instructions on every processor that has them.
+def tune_classifier(model: nn.Module, device: Device, size: tuple[int, int]) -> None:
+    _pool_before_relu(model)
+    _finish_only_the_class_token(model)
+    if device.place.type != "mps":
+        for weight in model.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    is_small = size[0] * size[1] <= MAX_PIXELS_FOR_PLAIN_ATTENTION
+    if device.place.type == "cpu" and device.precision == "bf16" and is_small:
+        # On AVX-512, two bf16 matrix products take a quarter of the time of torch's fused kernel.
         for module in model.modules():
             if hasattr(module, "fused_attn"):
                 setattr(module, "fused_attn", False)  # noqa: B010
+
+
+def _pool_before_relu(model: nn.Module) -> None:
+    """The two commute, and this way round the ReLU sees a quarter of the network's largest map."""
+    if type(model) is ResNet and type(model.act1) is nn.ReLU and type(model.maxpool) is nn.MaxPool2d:
+        model.act1, model.maxpool = model.maxpool, nn.ReLU(inplace=True)
+
+
+def _finish_only_the_class_token(model: nn.Module) -> None:
+    """After the last attention nothing reads the other tokens, so the last three products leave them out."""
+    if type(model) is VisionTransformer and model.global_pool == "token":
+        last = model.blocks[-1]
+        if type(last) is Block:
+            last.attn.proj.register_forward_pre_hook(_first_token)
+            last.norm2.register_forward_pre_hook(_first_token)
+
+
+def _first_token(_module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0][:, :1]

@@ -22,8 +22,11 @@ TOP = 5
 
 def normalize(images: Tensor, data: ClassifyData) -> Tensor:
     """uint8 pixels, N x 3 x height x width, as the model takes them."""
-    mean, std = (torch.tensor(values, device=images.device).view(3, 1, 1) for values in (data.mean, data.std))
-    return images.float().sub_(255 * mean).div_(255 * std)
+    assert data.mean and data.std
+    # Row by row: broadcasting over three channels alone does not vectorise.
+    pixels = images.permute(0, 2, 3, 1)
+    mean, std = 255 * torch.tensor([data.mean, data.std], device=images.device).repeat(1, pixels.shape[2])
+    return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
 
 class ClassPredictor(Predictor):
@@ -31,7 +34,7 @@ class ClassPredictor(Predictor):
 
     def __init__(self, model: nn.Module, data: ClassifyData, device: Device, batch_size: int) -> None:
         assert data.classes and data.image_size
-        self.model, self.classes = model.eval(), data.classes
+        self._model, self.classes = model.eval(), data.classes
         self._data, self._device, self._batch_size = data, device, batch_size
         self._crop = CenterCrop(data.image_size, data.val_crop)
 
@@ -72,7 +75,7 @@ class ClassPredictor(Predictor):
             return []
         batch = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).to(self._device.place)
         with torch.no_grad(), self._device.autocast():
-            logits = self.model(normalize(batch, self._data))
+            logits = self._model(normalize(batch, self._data))
         # A stable sort settles ties as validation's argmax does.
         values, indices = logits.float().softmax(1).sort(descending=True, stable=True)
         answers = []

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from stoker.errors import InputError
 from stoker.hardware import Device
 from stoker.nn.backbones import Backbone, freeze, head_names, layers_by_depth, load_folder
-from stoker.nn.kernels import tune_image_model
+from stoker.nn.kernels import tune_classifier
 from stoker.tasks.classify import defaults, demo, scoring
 from stoker.tasks.classify.metrics import class_metrics
 from stoker.tasks.classify.predictor import ClassPredictor, normalize
@@ -97,7 +97,7 @@ class Classify(Task):
         return layers_by_depth(model)
 
     def tune(self, model: nn.Module, device: Device) -> None:
-        tune_image_model(model, device, self._size)
+        tune_classifier(model, device, self._size)
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         logits = model(normalize(batch["images"], self.spec.data)).float()
