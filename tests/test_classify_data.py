@@ -56,6 +56,28 @@ def test_a_csv_as_people_save_it_equals_the_folder(keys, photos, form):
     assert content(keys, train=table(photos, **form)) == content(keys)
 
 
+@pytest.mark.parametrize("spelling", ["RED", "red.", "red\0", "\uff52\uff45\uff44"])
+def test_a_label_spelt_another_way_is_no_new_class(keys, photos, spelling):
+    path = table(photos)
+    path.write_text(path.read_text().replace("0.png,red", f"0.png,{spelling}"))
+    assert content(keys, train=path) == content(keys)
+    assert f"Reading {spelling!r} as 'red'" in scan(keys, train=path)[0].warnings[0]
+    assert (
+        scan(keys, train=path, classes=["blue", "green", "red", spelling])[0].splits["train"].labels.max()
+        == 3
+    )
+
+
+def test_a_passing_read_error_is_not_remembered(keys, monkeypatch):
+    def fail(_path):
+        raise OSError(5, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", fail)
+        assert len(scan(keys)[0].faults) == 30
+    assert scan(keys)[0].faults == []
+
+
 def test_backslashes_and_named_columns(keys, photos):
     path = table(photos, header="photo,disease")
     path.write_text(path.read_text().replace("/", "\\"))
@@ -70,7 +92,7 @@ def test_backslashes_and_named_columns(keys, photos):
         ({"row": "{0},{1},spots"}, "line 2: 3 cells under a header of 2"),
         ({"row": '{0},"{1}'}, "line 2: .*Close its quotes"),
         ({"row": "{0},same"}, "two classes or more"),
-        ({"end": "\ntrain/red/0.png,RED\n"}, "'RED' and 'red' may be one class or several"),
+        ({"row": "{0},a\n{0},A"}, "'a' and 'A' may be one class or several"),
     ],
 )
 def test_an_ambiguous_csv_names_the_cause(keys, photos, form, message):

@@ -132,6 +132,14 @@ def test_scoring_predictions_equals_validation(keys, photos):
         stoker.score("classify", photos / "val", "other.csv")
 
 
+def test_predictions_for_another_split_are_not_scored(keys, photos):
+    stoker.predict(
+        stoker.train("classify", keys, "train.steps=1"), photos.glob("train/*/[012].png"), out="out"
+    )
+    with pytest.raises(stoker.InputError, match="Check which split"):
+        stoker.score("classify", photos / "val", "out/predictions.jsonl")
+
+
 @pytest.fixture
 def from_trained(keys, trained):
     return keys | {"model.name": trained.path, "model.pretrained": None}
@@ -186,6 +194,7 @@ def test_an_earlier_runs_head_is_kept_only_for_the_same_classes(from_trained, tr
         ("model.freeze_backbone=true", "random start"),
         ("train.freeze_early=0.5", "random start"),
         ("model.args.depthh=3", "depthh"),
+        ("model.args.features_only=true", "one score per class"),
         ("train.class_weights.rde=2", r"Did you mean red\?"),
         (["train.optimizer=anyprecision", "train.weight_dtype=bf16"], "Set run.precision=bf16"),
         ("run.processes=2", "one process"),

@@ -120,6 +120,48 @@ def test_a_moved_run_resumes_on_moved_data(keys, photos):
     assert_same_run(whole, stoker.train("elsewhere", "data.train=pictures/train", "data.val=pictures/val"))
 
 
+@pytest.mark.parametrize("holdout", [{}, {"data.val": None}], ids=["own-val", "holdout"])
+def test_a_file_that_went_bad_does_not_cost_the_run(keys, photos, holdout):
+    with stop_after(2), pytest.raises(stoker.Stopped):
+        stoker.train("classify", keys, holdout)
+    (photos / "train/red/1.png").write_bytes(b"gone")
+    run = stoker.train("classify", keys, holdout)
+    assert (run.summary["status"], run.summary["skipped_files"]) == (
+        "finished",
+        [str(photos / "train/red/1.png")],
+    )
+    assert stoker.eval(run)["samples"] == records(run, "val")[-1]["samples"]
+
+
+def test_a_run_resumes_without_its_base_model(keys, trained):
+    shutil.copytree(trained, "base")
+    keys = keys | {"model.name": "base", "model.pretrained": True}
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    with crash_at(5):
+        stoker.train("classify", keys)
+    with stop_after(4), pytest.raises(stoker.Stopped):
+        stoker.train("run")  # no checkpoint yet: this starts from the base, not from the run's best
+    shutil.rmtree("base")
+    assert_same_run(whole, stoker.train("run"))
+    assert Path("run/model/config.json").read_text() == Path("whole/model/config.json").read_text()
+
+
+def test_an_edited_spec_is_refused_until_the_run_starts_afresh(keys):
+    run = stoker.train("classify", keys)
+    run.spec_file.write_text(run.spec_file.read_text().replace("clip: 1.0", "clip: 2.0"))
+    for command in (["run"], ["classify", keys]):
+        with pytest.raises(stoker.InputError, match=r"train.clip: 1.0 -> 2.0"):
+            stoker.train(*command)
+    assert stoker.train("run", fresh=True).read_spec({}).train.clip == 2
+
+
+def test_starting_a_run_afresh_derives_its_defaults_anew(keys):
+    direct = stoker.train("classify", keys, TINY_VIT, "run.dir=direct")
+    stoker.train("classify", keys)
+    assert_same_run(direct, stoker.train("run", TINY_VIT, fresh=True))
+    assert stoker.train("classify", keys, TINY_VIT).summary["status"] == "finished"
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -195,7 +237,7 @@ def test_real_signals_and_kills_lose_nothing(keys):
             time.sleep(0.01)
         with pytest.raises(stoker.InputError, match="in use"):
             stoker.train("classify", keys)
-        os.killpg(process.pid, number)
+        os.killpg(process.pid, number)  # the worker too, as a terminal or a scheduler does
         assert process.wait(60) == status
         reached = log.read_text().count("\n")
         if status > 0:

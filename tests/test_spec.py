@@ -40,6 +40,11 @@ def test_a_file_from_notepad_is_the_same_spec():
     assert load(b"\xef\xbb\xbf" + SPEC.replace("\n", "\r\n\r\n").encode()) == load(SPEC)
 
 
+def test_choices_take_any_letter_case():
+    spec = load(SPEC.replace("classify", "Classify"), "train.optimizer=SGD", "run.micro_batch=Auto")
+    assert (spec.task, spec.train.optimizer, spec.run.micro_batch) == ("classify", "sgd", "auto")
+
+
 def test_overrides_win_and_clear_what_they_contradict():
     spec = load(
         SPEC + "  start_size: 0.7\n", "train.steps=9", {"train": {"recipe": "plain"}}, "train.lr=auto"
@@ -82,6 +87,7 @@ def test_sources_take_weights_and_hub_names():
         ("data: {train: x}\n", [], "names no task"),
         (SPEC.replace("classify", "clasify"), [], r"Did you mean classify\?"),
         (SPEC, ["epochs"], "Write key=value"),
+        (SPEC, ["data.val="], "Write key=value"),
         (SPEC, ["model.args.checkpoint_path=x"], "cannot be set here"),
         (SPEC.encode("utf-16"), [], "not UTF-8"),
         (SPEC + "x: &a [*a]\n", [], "levels of nesting"),

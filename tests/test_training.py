@@ -1,6 +1,7 @@
 import copy
 import math
 import re
+from pathlib import Path
 
 import pytest
 import timm
@@ -13,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from torchvision.transforms.functional import normalize
 
 import stoker
+from stoker.runs.folder import Run
 from stoker.tasks.classify.task import Classify
 
 
@@ -250,9 +252,24 @@ def test_a_step_that_is_not_finite_leaves_no_trace_in_the_model(keys):
 def test_a_run_that_stays_not_finite_fails(keys):
     with poison(*range(3, 100)), pytest.raises(stoker.StokerError, match="steps 3 to 22"):
         stoker.train("classify", keys, "train.steps=40")
-    assert (
-        yaml.safe_load((keys["data.train"].parents[1] / "run/summary.json").read_text())["status"] == "failed"
+    assert Run("run").summary["status"] == "failed"
+
+
+@pytest.mark.parametrize("validation", [{}, {"data.val": "none"}])
+def test_a_model_that_overflows_is_never_kept(keys, validation):
+    with pytest.raises(stoker.StokerError, match="finite outputs"):
+        stoker.train("classify", keys, validation, "train.lr=1e12")
+    assert not Path("run/model").exists()
+
+
+def test_doubtful_settings_get_warnings(keys):
+    result = stoker.check(
+        "classify", keys, "train.warmup=50", "train.patience=2", "data.val=none", "run.micro_batch=1"
     )
+    assert [
+        word in warning
+        for word, warning in zip(("warmup", "patience", "batch norm"), result["warnings"], strict=True)
+    ] == [True] * 3
 
 
 def test_the_callers_random_state_is_left_alone(keys):

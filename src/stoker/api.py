@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.errors import InputError
 from stoker.files import to_json, write_text
 from stoker.runs.folder import Run, given_keys
-from stoker.runs.resuming import continued_spec
+from stoker.runs.resuming import asked_again, continued_spec
 from stoker.spec import Spec
 from stoker.spec_loader import Override, load_spec, parse_overrides
 from stoker.tasks.registry import TASKS, task_type
@@ -26,6 +26,8 @@ def train(spec: SpecSource, *overrides: Override, fresh: bool = False) -> Run:
     asked = _read_spec(spec, overrides)
     run = Run(asked.run.dir) if asked.run.dir else Run.named_after(asked)
     run.require_usable()
+    if Path(asked.model.name).is_relative_to(run.path.resolve()):
+        raise InputError(f"{run} cannot start from its own model. Choose another run.dir.")
     resuming = run.exists() and not fresh
     keys = given_keys(asked)
     final = continued_spec(run, asked) if resuming else asked
@@ -59,9 +61,12 @@ def load(run: PathLike, *overrides: Override) -> "Predictor":
 
 def predict(run: PathLike, *inputs: Any, out: PathLike | None = None) -> list[dict[str, Any]]:
     """One result per input. `out` is a folder that also gets them as `predictions.jsonl`."""
+    from stoker.tasks.protocol import is_several
+
     file = predictions_file(out)
-    items = [item for given in inputs for item in (given if isinstance(given, list | tuple) else [given])]
-    results = load(run).predict_all(items)
+    results = load(run).predict_all(
+        item for given in inputs for item in (given if is_several(given) else [given])
+    )
     if file:
         write_text(file, "".join(to_json(result) + "\n" for result in results))
     return results
@@ -79,6 +84,8 @@ def export(
     if format.lower() != "onnx":
         raise InputError(f"There is no format {format}. The formats are: onnx.")
     path, keys = Path(out).expanduser(), parse_overrides(overrides)
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"--out names the file to write, which ends in .onnx: {path} does not.")
     if path.is_dir() or (path.exists() and not force):
         raise InputError(
             f"{path} exists. Choose another --out{'' if path.is_dir() else ', or pass --force'}."
@@ -111,7 +118,7 @@ def _read_spec(source: SpecSource, overrides: tuple[Override, ...]) -> Spec:
     if isinstance(source, Mapping) or source in TASKS:
         return load_spec(source if isinstance(source, Mapping) else str(source), keys)
     path = Path(source).expanduser()
-    return Run(path).read_spec({"run.dir": path} | keys) if path.is_dir() else load_spec(path, keys)
+    return asked_again(Run(path), keys) if path.is_dir() else load_spec(path, keys)
 
 
 def _names_validation_data(keys: Mapping[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from contextlib import nullcontext
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 
 import stoker
 from stoker import api, printing
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, StokerError, Stopped
 from stoker.files import to_json
 
 app = typer.Typer(
@@ -140,8 +141,10 @@ def main() -> None:
     # Torch's imports leave a million objects that collections, and the one at exit, would walk in vain.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="stoker")
-    except StokerError as error:
+    except (StokerError, Stopped) as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)

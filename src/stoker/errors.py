@@ -19,8 +19,8 @@ class InputError(StokerError):
     exit_status = 2
 
 
-class Stopped(StokerError):
-    """A signal stopped the run, and its state is saved."""
+class Stopped(BaseException):
+    """A signal stopped the run, which is saved. Like Ctrl-C, it passes a sweep's `except Exception`."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

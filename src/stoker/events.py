@@ -29,7 +29,7 @@ class Scored:
     step: int
     split: str
     metrics: dict[str, float]
-    best_step: int
+    is_best: bool
 
 
 @dataclass(frozen=True)

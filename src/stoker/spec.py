@@ -1,7 +1,8 @@
 """The typed spec that all tasks share. A default of None is filled in once the data and model are known."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -13,6 +14,8 @@ from pydantic import (
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -28,7 +31,8 @@ class FileText(str):
 def absolute_path(value: Any) -> Any:
     if not isinstance(value, str | Path):
         return value
-    return (getattr(value, "folder", Path.cwd()) / Path(value).expanduser()).resolve()
+    home_expanded = os.path.expanduser(value)  # noqa: PTH111 (Path's own raises for an unknown user)
+    return (getattr(value, "folder", Path.cwd()) / home_expanded).resolve()
 
 
 def _name_or_folder(value: Any) -> Any:
@@ -48,6 +52,13 @@ Auto = Literal["auto"]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choice_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        choices = [choice for inner in get_args(annotation) for choice in (inner, *get_args(inner))]
+        return value.lower() if isinstance(value, str) and value.lower() in choices else value
 
     def fill(self, **defaults: Any) -> None:
         """Sets each of these keys that the user left open."""

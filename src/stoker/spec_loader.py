@@ -100,10 +100,10 @@ def parse_overrides(overrides: Iterable[Override]) -> dict[str, Any]:
         if isinstance(override, Mapping):
             keys |= _dotted(override)
         elif isinstance(override, str):
-            key, equals, value = override.partition("=")
-            if not equals or not key:
+            key, _, value = override.partition("=")
+            if not key or not value:
                 raise InputError(f"{override!r} is not a setting. Write key=value, as in train.lr=1e-3.")
-            is_yaml = value[:1] + value[-1:] in ("[]", "{}") or value in ("", "null")
+            is_yaml = value[:1] + value[-1:] in ("[]", "{}") or value == "null"
             keys |= _dotted({key: SpecFile(value, key, Path.cwd()).tree if is_yaml else value})
         else:
             keys |= parse_overrides(override)
@@ -130,14 +130,14 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         raise InputError(f"{file.name if file else 'The spec'} names no task. Add `task: classify`.")
     if task != base.get("task", task):
         raise InputError(f"The spec's task is {base['task']}, and task={task} contradicts it.")
-    schema = spec_type(str(task))
+    schema = spec_type(task := str(task).lower())
 
     for key, value in overrides.items():
         if value != base.get(key):
             for displaced in schema.displaces.get(key, ()):
                 base.pop(displaced, None)
     tree: dict[str, Any] = {section: {} for section in SECTIONS}
-    for key, value in [*base.items(), *overrides.items()]:
+    for key, value in [*base.items(), *overrides.items(), ("task", task)]:
         _assign(tree, key, value)
     try:
         return schema.model_validate(tree)

@@ -6,14 +6,21 @@ from typing import Any
 import torch
 
 from stoker import wording
+from stoker.engine.doubts import doubts
 from stoker.engine.estimate import estimate
 from stoker.engine.learner import count_parameters
 from stoker.engine.optimizers import parameter_groups
 from stoker.engine.plan import device_for, make_plan
 from stoker.errors import DataError, Fault, InputError, list_faults
+from stoker.files import whole_folder
+from stoker.runs.folder import Run
 from stoker.spec import Spec
-from stoker.tasks.protocol import Data
+from stoker.tasks.protocol import Data, Earlier
 from stoker.tasks.registry import task_type
+
+
+def earlier(run: Run) -> Earlier:
+    return Earlier(whole_folder(run.model_folder), run.origin.digests)
 
 
 def _empty_splits(data: Data, spec: Spec) -> list[Fault]:
@@ -51,7 +58,7 @@ def check(spec: Spec) -> dict[str, Any]:
         "samples": {"train": 0, "val": 0},
         "plan": None,
         "faults": [],
-        "warnings": list(device.warnings),
+        "warnings": [],
         "notes": [],
     }
     try:
@@ -66,11 +73,12 @@ def check(spec: Spec) -> dict[str, Any]:
         "ok": not empty and (spec.data.skip_bad or not data.faults),
         "samples": result["samples"] | {name: len(split) for name, split in data.splits.items()},
         "faults": [asdict(fault) for fault in empty + data.faults],
-        "warnings": result["warnings"] + data.warnings,
+        "warnings": data.warnings,
         "notes": data.notes,
     }
     if not empty:
         plan = make_plan(spec, data.splits, device)
+        data.warnings += doubts(spec.train, plan, model)
         result["plan"] = {
             "device": device.name,
             "precision": device.precision,

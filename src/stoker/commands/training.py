@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from stoker import wording
-from stoker.commands.scan import require_clean
+from stoker.commands.scan import earlier, require_clean
 from stoker.engine.best import BestModel
 from stoker.engine.checkpoints import Checkpoints, Progress
+from stoker.engine.doubts import doubts
 from stoker.engine.learner import Learner, count_parameters
 from stoker.engine.loop import Loop
 from stoker.engine.plan import Plan, device_for, make_plan
 from stoker.errors import StokerError, Stopped
 from stoker.events import Reporter, Sink, Status
 from stoker.runs.display import LogFile, screen
-from stoker.runs.folder import Run
+from stoker.runs.folder import Origin, Run
 from stoker.runs.records import Records
 from stoker.runs.resuming import require_same_data
 from stoker.runs.tensorboard import TensorBoard
@@ -30,7 +31,7 @@ from stoker.tasks.registry import task_type
 def train(run: Run, spec: Spec, given_keys: list[str], resuming: bool) -> None:
     """Nothing is written, or moved aside, before the data and the model have proved sound."""
     device = device_for(spec)
-    task = task_type(spec.task)(spec)
+    task = task_type(spec.task)(spec, earlier(run) if resuming else None)
     data = task.prepare()
     require_clean(data, spec)
     identity = {
@@ -39,7 +40,7 @@ def train(run: Run, spec: Spec, given_keys: list[str], resuming: bool) -> None:
 
     with ExitStack() as stack:
         display = stack.enter_context(closing(screen(spec.train.metric)))
-        summary: dict[str, Any] = {"given_keys": given_keys, "steps": 0, "best": None}
+        summary: dict[str, Any] = {"steps": 0, "best": None}
         checkpoints, checkpoint = Checkpoints(run.checkpoints_folder, spec.run.checkpoint_every), None
         if resuming:
             require_same_data(run, identity)
@@ -64,6 +65,7 @@ def train(run: Run, spec: Spec, given_keys: list[str], resuming: bool) -> None:
             if run.exists():
                 data.notes.append(f"Moved the earlier run to {run.move_aside()}.")
             stack.enter_context(run.locked())
+            run.write_origin(Origin(given_keys, spec.computed(), data.digests))
         run.write_spec(spec)
         summary.pop("error", None)
         summary |= {"task": spec.task, "status": "running", "data": identity} | count_parameters(
@@ -75,6 +77,7 @@ def train(run: Run, spec: Spec, given_keys: list[str], resuming: bool) -> None:
             TensorBoard(run.tensorboard_folder),
         ]
         report = Reporter([display, *(stack.enter_context(closing(sink)) for sink in sinks)])
+        data.warnings += doubts(spec.train, plan, learner.model)
         _introduce(report, run, spec, data, plan, summary)
         best = BestModel(task, run.model_folder)
         _supervise(Loop(task, data.splits, plan, learner, best, checkpoints, report, progress), report)
@@ -90,7 +93,7 @@ def _supervise(loop: Loop, report: Reporter) -> None:
         report(Status({"status": "failed", "error": f"{type(error).__name__}: {error}"}))
         if isinstance(error, torch.OutOfMemoryError):
             raise StokerError(
-                f"Out of memory. Resume with run.micro_batch={max(1, loop.plan.micro_batch // 2)}."
+                f"Out of memory. Resume with a run.micro_batch below {loop.plan.micro_batch}."
             ) from error
         raise
     report(Status({"status": "finished"}))
@@ -112,7 +115,7 @@ def _introduce(
     )
     for note in data.notes:
         report.note(note)
-    for warning in plan.device.warnings + data.warnings:
+    for warning in data.warnings:
         report.warn(warning)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.commands.scan import require_clean
+from stoker.commands.scan import earlier, require_clean
 from stoker.deploy.onnx import export_onnx
 from stoker.engine.best import read_scores
 from stoker.engine.checkpoints import Checkpoints
@@ -27,7 +27,7 @@ EXPORT_SAMPLES = 8
 class TrainedRun:
     def __init__(self, run: Run, spec: Spec) -> None:
         self._run, self._spec = run, spec
-        self._task: Task = task_type(spec.task)(spec)
+        self._task: Task = task_type(spec.task)(spec, earlier(run))
         self._report = Reporter([screen(spec.train.metric)])
         self._model = self._task.load_model(run.best_model())
 
@@ -87,13 +87,11 @@ class TrainedRun:
         data = self._task.read_validation()
         require_clean(data, self._spec)
         samples = data.splits["val"]
-        if (
-            self._spec.data.val is None
-            and samples.fingerprint != self._run.summary["data"]["val"]["fingerprint"]
-        ):
+        began_with = self._run.summary["data"].get("val", {}).get("fingerprint")
+        if self._spec.data.val is None and samples.fingerprint != began_with:
             raise InputError(
-                f"The training data of {self._run} has changed, so the samples that it held out cannot be "
-                "told from those it trained on. Give data.val=..."
+                f"The samples that {self._run} held out cannot be told from those it trained on: "
+                "its training data or data.limit has changed. Give data.val=..."
             )
         for warning in data.warnings:
             self._report.warn(warning)

@@ -42,7 +42,9 @@ class BestModel:
         self.scores = read_scores(found.rename(folder)) if found else None
 
     def offer(self, model: nn.Module, step: int, metrics: Metrics) -> None:
-        """Without metrics, the latest model is the best."""
+        """Without metrics, the latest model is the best. One whose outputs overflow never is."""
+        if any(isinstance(value, float) and not math.isfinite(value) for value in metrics.values()):
+            return
         if metrics and self.scores and self._rank(metrics) <= self._rank(self.scores):
             return
         scores = {"step": step} | metrics
@@ -57,7 +59,4 @@ class BestModel:
     def _rank(self, metrics: Metrics) -> tuple[float, ...]:
         """Higher is better. The loss breaks ties, which are common on a small set."""
         name = self._task.spec.train.metric
-        signed = [(metrics.get(name), 1 if self._task.maximize[name] else -1), (metrics.get("loss"), -1)]
-        return tuple(
-            -math.inf if value is None or math.isnan(value) else sign * value for value, sign in signed
-        )
+        return metrics[name] * (1 if self._task.maximize[name] else -1), -metrics.get("loss", 0)

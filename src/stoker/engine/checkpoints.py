@@ -31,6 +31,7 @@ class Progress:
     samples: int = 0
     step_seconds: float = 0.0
     seconds: float = 0.0  # with validation and saving
+    peak_memory_bytes: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     skipped_files: list[str] = field(default_factory=list)

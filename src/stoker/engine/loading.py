@@ -1,7 +1,7 @@
 """Turns steps into batches, in this process or ahead of time in workers."""
 
 import math
-import os
+import signal
 import sys
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from stoker.engine.plan import Plan
+from stoker.engine.signals import STOP_SIGNALS
 from stoker.hardware import Device
 from stoker.tasks.protocol import Batch, Samples, Step, Unit
 
@@ -47,19 +48,26 @@ class ValidationPasses(Dataset[Batch]):
 
 def load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Generator[Any, None, None]:
     workers = min(workers, len(keys) // 2)
-    yield from DataLoader(
+    loader = DataLoader(
         dataset,
         batch_size=None,
         sampler=keys,
         num_workers=workers,
         pin_memory=device.place.type == "cuda",
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_ignore_stop_signals,
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),  # or the loader would draw from the stream that dropout uses
     )
+    batches = iter(loader)
+    try:
+        yield from batches
+    finally:
+        # Left to the collector, this would not happen while a traceback holds the iterator.
+        if workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _leave_process_group(_worker: int) -> None:
-    """Keeps a signal to the whole group from killing a worker before the run is saved."""
-    if sys.platform != "win32":
-        os.setpgrp()
+def _ignore_stop_signals(_worker: int) -> None:
+    """A scheduler signals every process of a job, and the run needs its workers until it is saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

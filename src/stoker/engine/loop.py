@@ -79,7 +79,7 @@ class Loop:
         progress.skipped_in_a_row = 0 if update.applied else progress.skipped_in_a_row + 1
         self.pace.add_step(progress.step, seconds, update.samples)
         speed, left = self.pace.samples_per_second(), self.pace.seconds_left(progress.step)
-        memory = self.plan.device.peak_memory()
+        memory = progress.peak_memory_bytes = max(progress.peak_memory_bytes, self.plan.device.peak_memory())
         self.report(
             Stepped(
                 progress.step, update.loss, update.lr, update.grad_norm, update.applied, speed, left, memory
@@ -101,14 +101,15 @@ class Loop:
         with self.learner.average.applied():
             metrics = validate(self.task, model, self.splits["val"], self.plan.device, self._skip)
             self.best.offer(model, step, metrics)
-        assert self.best.scores
         self.pace.validation_seconds = time.monotonic() - began
         self.progress.validated.append((step, time.monotonic() - self._origin))
-        self.report(Scored(step, "val", numbers(metrics), self.best.scores["step"]))
+        self.report(
+            Scored(step, "val", numbers(metrics), is_best=(self.best.scores or {}).get("step") == step)
+        )
         self._report_status()
 
     def _save(self) -> None:
-        if "val" not in self.splits:
+        if "val" not in self.splits and not self.progress.skipped_in_a_row:
             with self.learner.average.applied():
                 self.best.offer(self.learner.model, self.progress.step, {})
         self._report_status()
@@ -122,7 +123,7 @@ class Loop:
             "best": self.best.scores and numbers(self.best.scores),
             "seconds": progress.seconds,
             "samples_per_second": progress.samples / progress.step_seconds,
-            "peak_memory_bytes": self.plan.device.peak_memory(),
+            "peak_memory_bytes": max(progress.peak_memory_bytes, self.plan.device.peak_memory()),
             "skipped_steps": progress.skipped_steps,
             "skipped_files": progress.skipped_files,
         }
@@ -130,22 +131,24 @@ class Loop:
 
     def _conclude(self) -> None:
         progress, best = self.progress, self.best.scores
+        if best is None:
+            raise StokerError("No model with finite outputs came of this run. Lower train.lr.")
         if progress.step < self.plan.steps:
             waited = wording.counted(self.task.spec.train.patience or 0, "validation")
             self.report.note(f"Stopped early at step {progress.step}: no better model in {waited}.")
         if progress.skipped_steps:
             self.report.warn(f"{wording.counted(progress.skipped_steps, 'step')} made no update.")
-        if best and best["step"] < progress.step and (reached := dict(progress.validated).get(best["step"])):
+        if best["step"] < progress.step and (reached := dict(progress.validated).get(best["step"])):
             after = progress.seconds - reached
             self.report(Status({"seconds_after_best": after}))
             self.report.note(
                 f"The best model came at step {best['step']} of {progress.step}: {wording.duration(after)}, "
                 f"or {after / progress.seconds:.0%} of the run, followed it."
             )
-        if best and "test" in self.splits:
+        if "test" in self.splits:
             model = self.learner.model
             model.load_state_dict(self.best.load().state_dict())
             metrics = numbers(validate(self.task, model, self.splits["test"], self.plan.device, self._skip))
-            self.report(Scored(best["step"], "test", metrics, best["step"]))
+            self.report(Scored(best["step"], "test", metrics, is_best=False))
             self.report(Status({"test": metrics}))
         self._report_status()

@@ -1,6 +1,7 @@
 """Scores a model on a split. Each sample counts once, however the split is divided."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -20,13 +21,16 @@ def validate(
     size = pass_size(task.spec)
     starts = range(0, len(samples), size)
     totals: dict[str, Any] = {}
-    for batch in load(ValidationPasses(samples, size), starts, worker_count(task.spec, device), device):
-        for fault in batch.skipped:
-            skip(fault)
-        if batch.samples:
-            with torch.no_grad(), device.autocast():
-                values = task.measure(model, batch.on(device.place))
-            totals = {name: totals[name] + value if totals else value for name, value in values.items()}
+    with closing(
+        load(ValidationPasses(samples, size), starts, worker_count(task.spec, device), device)
+    ) as batches:
+        for batch in batches:
+            for fault in batch.skipped:
+                skip(fault)
+            if batch.samples:
+                with torch.no_grad(), device.autocast():
+                    values = task.measure(model, batch.on(device.place))
+                totals = {name: totals[name] + value if totals else value for name, value in values.items()}
     if not totals:
         raise InputError("No validation sample can be read any more. Restore the data, then try again.")
     return task.metrics(totals)

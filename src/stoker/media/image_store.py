@@ -94,14 +94,23 @@ class ImageStore:
         for row in rows:
             key.update(os.fsencode(images.stamp(row)) + b"\0")
         with cache.entry(f"images-{key.hexdigest()}") as self._folder:
-            if not self._open():
+            # A fault may have been a passing one, such as a share that was not mounted.
+            if not self._open() or any(not isinstance(self._decode(rows[bad]), str) for bad in self.causes):
                 self._scan(cache.reserve)
                 self._open()
 
     @property
     def digests(self) -> np.ndarray:
-        """Equal for files of equal content."""
+        """Equal for files of equal content, and 0 for unreadable ones."""
         return self._index["digest"]
+
+    def keep_places(self, digests: np.ndarray) -> None:
+        """If these are the same images, those gone bad since stay in place, to be skipped on use."""
+        readable = self.digests != 0
+        if len(digests) == len(self.rows) and np.array_equal(digests[readable], self.digests[readable]):
+            for position in np.flatnonzero(~readable & (digests != 0)).tolist():
+                self._index[position] = digests[position], NOT_CACHED, 0, 0
+                del self.causes[position]
 
     def pixels(self, position: int) -> np.ndarray:
         """Height x width x 3, uint8. Raises BadImage."""
@@ -117,8 +126,9 @@ class ImageStore:
         return self.__dict__ | {"_pixels": None}  # a spawned worker maps the file itself
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
+        self.__dict__ = state.copy()
         self._open()
+        self._index = state["_index"]
 
     def _open(self) -> bool:
         try:
@@ -158,15 +168,15 @@ class ImageStore:
             np.save(draft / "index.npy", index, allow_pickle=False)
             (draft / "scan.json").write_text(json.dumps({"bytes": size, "causes": causes}), encoding="utf-8")
 
-    def _decode_all(self) -> Iterator[tuple[int, np.ndarray] | str]:
-        def decode(row: int) -> tuple[int, np.ndarray] | str:
-            try:
-                content = self.images.read(row)
-                return xxhash.xxh3_64_intdigest(content), self._fit(content)
-            except BadImage as error:
-                return str(error)
+    def _decode(self, row: int) -> tuple[int, np.ndarray] | str:
+        try:
+            content = self.images.read(row)
+            return xxhash.xxh3_64_intdigest(content), self._fit(content)
+        except BadImage as error:
+            return str(error)
 
+    def _decode_all(self) -> Iterator[tuple[int, np.ndarray] | str]:
         threads = min(MAX_THREADS, torch.get_num_threads())
         with ThreadPoolExecutor(threads) as pool:
             for start in range(0, len(self.rows), threads * IMAGES_PER_THREAD):
-                yield from pool.map(decode, self.rows[start : start + threads * IMAGES_PER_THREAD])
+                yield from pool.map(self._decode, self.rows[start : start + threads * IMAGES_PER_THREAD])

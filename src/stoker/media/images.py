@@ -70,7 +70,7 @@ def decode(content: bytes, least_side: int | None = None) -> Image.Image:
         return to_rgb(image)
     except UnidentifiedImageError:
         raise BadImage("not an image in a known format" if content else "the file is empty") from None
-    except BadImage:
+    except (BadImage, MemoryError):
         raise
     except Exception as error:  # each of Pillow's decoders fails with errors of its own
         raise BadImage(f"the image cannot be decoded: {str(error).rstrip('.')}") from None

@@ -50,9 +50,9 @@ class Backbone:
         self._options: dict[frozenset[tuple[int, int]], dict[str, Any] | None] = {frozenset(): {}}
 
     def build(self, pretrained: bool, **options: Any) -> Any:
-        fix = "Check model.args and data.image_size"
+        fix = "Check model.args, model.drop_path and data.image_size"
         if pretrained:
-            fix = "Check your network and `hf auth login`, or set model.pretrained=false"
+            fix = "Check your network, `hf auth login` and model.args, or set model.pretrained=false"
         with _explained(self.name, "cannot be built", fix):
             return timm.create_model(**(self._arguments | options), pretrained=pretrained)
 
@@ -78,7 +78,9 @@ class Backbone:
     def try_size(self, skeleton: nn.Module, size: tuple[int, int]) -> None:
         problem = f"cannot take images of {size[0]}x{size[1]}"
         with _explained(self.name, problem, "Set data.image_size"), torch.no_grad(), torch.device("meta"):
-            skeleton.eval()(torch.empty(2, 3, *size))
+            output = skeleton.eval()(torch.empty(2, 3, *size))
+        if getattr(output, "ndim", None) != 2:
+            raise InputError(f"Model {self.name} does not give one score per class. Check model.args.")
 
 
 def _timm_source(name: str) -> str:

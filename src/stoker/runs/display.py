@@ -36,9 +36,9 @@ class Lines(Sink):
                 if event.applied:
                     self._losses.append(event.loss)
                 self._show_step(event)
-            case Scored(step, split, metrics, best_step):
+            case Scored(step, split, metrics, is_best):
                 self._latest_metric = wording.metrics(metrics, self._metric)
-                mark = " (best so far)" if split == "val" and best_step == step else ""
+                mark = " (best so far)" if is_best else ""
                 self._write(
                     f"{self._position(step)}  {split}: {wording.metrics(metrics, self._metric, 'loss')}{mark}"
                 )

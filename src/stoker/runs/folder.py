@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 import yaml
@@ -20,6 +20,14 @@ from stoker.spec_loader import load_spec
 FORMAT = 1
 
 
+class Origin(NamedTuple):
+    """What a run began with. It is written once, and a resume is held to it."""
+
+    given_keys: list[str]
+    settings: dict[str, Any]
+    digests: dict[str, str]
+
+
 class Run:
     """A run folder. Any function that takes a run takes one of these, or its path."""
 
@@ -27,6 +35,7 @@ class Run:
         self.path = Path(path).expanduser().absolute()
         self.spec_file = self.path / "spec.yaml"
         self.summary_file = self.path / "summary.json"
+        self.origin_file = self.path / "origin.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.log_file = self.path / "train.log"
         self.model_folder = self.path / "model"
@@ -71,6 +80,16 @@ class Run:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(self.summary_file, to_json({"format": FORMAT} | summary, indent=2) + "\n")
 
+    @property
+    def origin(self) -> Origin:
+        try:
+            return Origin(**json.loads(self.origin_file.read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{self.origin_file} is damaged ({error}). Restore it from a copy.") from None
+
+    def write_origin(self, origin: Origin) -> None:
+        write_text(self.origin_file, to_json(origin._asdict()))
+
     def read_spec(self, overrides: Mapping[str, Any]) -> Spec:
         _ = self.summary  # refuses a folder that is no run, or a newer one
         return load_spec(self.spec_file, overrides)
@@ -90,8 +109,8 @@ class Run:
         if self.exists():
             with self.locked():
                 return
-        # A first start may have died between writing its spec and its summary.
-        own = {"spec.yaml"} if (self.path / ".lock").exists() else set()
+        # A first start may have died before it wrote its summary.
+        own = {self.origin_file.name, self.spec_file.name} if (self.path / ".lock").exists() else set()
         if self.path.is_file() or any(
             not item.name.startswith(".") and item.name not in own for item in self.path.glob("*")
         ):

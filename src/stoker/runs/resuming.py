@@ -1,24 +1,39 @@
 """Decides whether a command continues the run that its folder already holds."""
 
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import InputError
 from stoker.runs.folder import Run, given_keys
 from stoker.spec import SPLITS, Spec
+from stoker.spec_loader import load_spec
 
 WAYS_OUT = "Pass --fresh to move it aside and start again, or choose another run.dir."
 
 
+def asked_again(run: Run, overrides: Mapping[str, Any]) -> Spec:
+    """What the run's user asked for, with any edits to `spec.yaml` and no filled-in defaults."""
+    stored, origin = run.read_spec({}), run.origin
+    keys = {
+        key: value
+        for key, value in stored.computed().items()
+        if key in ("task", *origin.given_keys) or value != origin.settings.get(key, value)
+    }
+    where = stored.run.model_dump() | {"dir": run.path}
+    return load_spec(keys | {"run": where, "train.eval_every": stored.train.eval_every}, overrides)
+
+
 def continued_spec(run: Run, asked: Spec) -> Spec:
     """The run's own spec, so that its defaults stay as they were, at the place and pace now asked for."""
-    stored = run.read_spec({})
-    before, now = _comparable(stored), _comparable(asked)
-    keys = dict.fromkeys(["task", *run.summary["given_keys"], *given_keys(asked)])
+    stored, origin = run.read_spec({}), run.origin
+    keys = dict.fromkeys(["task", *origin.given_keys, *given_keys(asked)])
+    before = _comparable(load_spec(origin.settings, {}))
+    now = _comparable(stored) | {key: value for key, value in _comparable(asked).items() if key in keys}
     changes = [
-        f"  {key}: {_shown(before.get(key))} -> {_shown(now.get(key))}"
-        for key in keys
-        if before.get(key) != now.get(key)
+        f"  {key}: {_shown(before.get(key))} -> {_shown(now[key])}"
+        for key in now
+        if before.get(key) != now[key]
     ]
     if changes:
         listing = "\n".join(changes)

@@ -78,6 +78,16 @@ class Data:
     faults: list[Fault] = field(default_factory=list)  # samples that cannot be used, and are left out
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(
+        default_factory=dict
+    )  # the run keeps these, and hands them back in `Earlier`
+
+
+class Earlier(NamedTuple):
+    """What a run that has begun knows, so that it outlives its base model and a file that goes bad."""
+
+    model: Path | None
+    digests: dict[str, str]
 
 
 @dataclass
@@ -89,6 +99,13 @@ class Graph:
     output_name: str
     example: Tensor
     metadata: dict[str, Any]
+
+
+def is_several(inputs: Any) -> bool:
+    """Whether this is a collection of inputs. Text, bytes and the array of one image are not."""
+    if hasattr(inputs, "shape"):
+        return len(inputs.shape) not in (2, 3)
+    return isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
 
 
 class Predictor(ABC):
@@ -115,8 +132,8 @@ class Task(ABC):
     # The metrics that can pick the best model, and whether more is better.
     maximize: ClassVar[dict[str, bool]]
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, earlier: Earlier | None = None) -> None:
+        self.spec, self.earlier = spec, earlier or Earlier(None, {})
 
     @abstractmethod
     def prepare(self) -> Data:

@@ -1,5 +1,6 @@
 """Classifies images with a model that stays in memory."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from stoker.hardware import Device
 from stoker.media.images import BadImage, CenterCrop, from_array, is_image, read_file, to_rgb, walk_files
 from stoker.tasks.classify.spec import ClassifyData
-from stoker.tasks.protocol import Predictor
+from stoker.tasks.protocol import Predictor, is_several
 
 TOP = 5
 
@@ -39,10 +40,7 @@ class ClassPredictor(Predictor):
         self._crop = CenterCrop(data.image_size, data.val_crop)
 
     def __call__(self, inputs: Any) -> Any:
-        is_stack = getattr(inputs, "ndim", 0) == 4
-        is_one = not is_stack and (
-            isinstance(inputs, str | bytes | np.ndarray | Tensor) or not isinstance(inputs, Iterable)
-        )
+        is_one = not is_several(inputs)
         results = self.predict_all([inputs] if is_one else inputs)
         return results[0] if is_one and not _is_folder(inputs) else results
 
@@ -62,6 +60,8 @@ class ClassPredictor(Predictor):
                 return "the folder holds no image"
             if isinstance(item, str | os.PathLike):
                 return self._crop(read_file(os.fspath(item)))
+            if isinstance(item, Tensor):
+                item = item.detach().cpu()
             if isinstance(item, bytes):
                 return self._crop(item)
             return self._crop.fit(
@@ -81,7 +81,10 @@ class ClassPredictor(Predictor):
         answers = []
         for chances, ids in zip(values[:, :TOP].tolist(), indices[:, :TOP].tolist(), strict=True):
             top = {self.classes[index]: chance for index, chance in zip(ids, chances, strict=True)}
-            answers.append({"label": self.classes[ids[0]], "confidence": chances[0], "probabilities": top})
+            answer = {"label": self.classes[ids[0]], "confidence": chances[0], "probabilities": top}
+            answers.append(
+                answer if math.isfinite(chances[0]) else {"error": "the model's output is not finite"}
+            )
         return answers
 
 

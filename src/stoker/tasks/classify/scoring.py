@@ -1,5 +1,6 @@
 """Scores predictions that any tool wrote."""
 
+import filecmp
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -36,6 +37,16 @@ def score(truth: Path, predicted: Path) -> Metrics:
         if len({names[row] for row in rows}) != 1:
             cause = f"{image} matches {len(rows)} images of {truth}"
             faults.append(Fault(str(predicted), cause, "Give the path of exactly one", line))
+        elif (
+            Path(*parts).is_file()
+            and names[rows[0]].is_file()
+            and not filecmp.cmp(Path(*parts), names[rows[0]], shallow=False)
+        ):
+            faults.append(
+                Fault(
+                    str(predicted), f"{image} is not {names[rows[0]]}", "Check which split is the truth", line
+                )
+            )
         elif any(guesses.setdefault(row, label) != label for row in rows):
             faults.append(Fault(str(predicted), f"{image} already has another prediction", "Keep one", line))
     faults += [

@@ -9,7 +9,7 @@ import numpy as np
 from stoker import wording
 from stoker.errors import DataError, InputError, suggest
 from stoker.media.cache import Cache
-from stoker.media.image_store import Fit, ImageStore
+from stoker.media.image_store import Fit, Images, ImageStore
 from stoker.media.images import CenterCrop, Shrink
 from stoker.seeding import Stream, generator
 from stoker.spec import Source
@@ -25,8 +25,8 @@ MAX_CACHED_ZOOM = 2  # smaller crops than a quarter of the picture are enlarged
 class SplitReader:
     """Collects what it finds in `data`."""
 
-    def __init__(self, spec: ClassifySpec) -> None:
-        self.data = Data()
+    def __init__(self, spec: ClassifySpec, earlier_digests: dict[str, str]) -> None:
+        self.data, self._earlier_digests = Data(), earlier_digests
         self._spec, self._cache = spec, Cache(spec.run.cache_gb)
         assert spec.data.image_size
         zoom = min(MAX_CACHED_ZOOM, 1 / math.sqrt(spec.train.crop_area))
@@ -72,8 +72,9 @@ class SplitReader:
             data.classes = find_classes(listings, str(sources[0]))
         labels = [self._label_ids(listing) for listing in listings]
         parts = []
-        for source, listing, ids, rows in zip(sources, listings, labels, self._limit(labels), strict=True):
-            store = ImageStore(listing.images, rows, fit, self._cache)
+        for number, rows in enumerate(self._limit(labels)):
+            source, listing, ids = sources[number], listings[number], labels[number]
+            store = self._store(f"{role}.{number}", listing.images, rows, fit)
             self.data.faults += [
                 listing.images.fault(rows[position], cause) for position, cause in store.causes.items()
             ]
@@ -81,11 +82,26 @@ class SplitReader:
             parts.append(Part(store, good, ids[rows[good]], source.weight))
         return parts
 
+    def _store(self, name: str, images: Images, rows: np.ndarray, fit: Fit) -> ImageStore:
+        store = ImageStore(images, rows, fit, self._cache)
+        store.keep_places(np.frombuffer(bytes.fromhex(self._earlier_digests.get(name, "")), "<u8"))
+        self.data.digests[name] = store.digests.astype("<u8").tobytes().hex()
+        return store
+
     def _label_ids(self, listing: Listing) -> np.ndarray:
         classes = self._spec.data.classes or []
         self.data.faults += listing.faults
         self.data.warnings += listing.warnings
         ids = np.array(class_ids(listing.labels, classes), dtype=np.int64)
+        read_as = {
+            label: classes[index]
+            for label, index in zip(listing.labels, ids, strict=True)
+            if index != UNKNOWN
+        }
+        if merged := [f"{label!r} as {name!r}" for label, name in read_as.items() if label != name]:
+            self.data.warnings.append(
+                f"Reading {', '.join(merged[:5])}. List data.classes to keep them apart."
+            )
         known = ", ".join(classes[:5]) + (", ..." if len(classes) > 5 else "")
         for row in np.flatnonzero(ids == UNKNOWN).tolist():
             label = listing.labels[row]
@@ -111,9 +127,9 @@ class SplitReader:
             )
         masks = np.split(held, np.cumsum([len(part.positions) for part in parts])[:-1])
         validation = []
-        for part, mask in zip(parts, masks, strict=True):
+        for number, (part, mask) in enumerate(zip(parts, masks, strict=True)):
             rows = part.store.rows[part.positions[mask]]
-            store = ImageStore(part.store.images, rows, self._validation_fit, self._cache)
+            store = self._store(f"holdout.{number}", part.store.images, rows, self._validation_fit)
             validation.append(Part(store, np.arange(len(rows)), part.labels[mask], 1.0))
         self.data.splits["val"] = LabelledImages(validation)
         self.data.notes.append(

@@ -32,7 +32,10 @@ class Classify(Task):
 
     @cached_property
     def _backbone(self) -> Backbone:
-        return Backbone(self.spec.model.name, self.spec.model.args, self.spec.data.image_size)
+        return self._find_backbone(str(self.earlier.model or self.spec.model.name))
+
+    def _find_backbone(self, name: str) -> Backbone:
+        return Backbone(name, self.spec.model.args, self.spec.data.image_size)
 
     @property
     def _classes(self) -> list[str]:
@@ -56,7 +59,7 @@ class Classify(Task):
             raise InputError(f"Model {backbone.name} takes one image size only. Set train.start_size=1.")
         self._options = options
 
-        reader = SplitReader(spec)
+        reader = SplitReader(spec, self.earlier.digests)
         parts = reader.read_training()
         reader.read_scored("val")
         reader.read_scored("test")
@@ -69,7 +72,7 @@ class Classify(Task):
         return reader.data
 
     def read_validation(self) -> Data:
-        reader = SplitReader(self.spec)
+        reader = SplitReader(self.spec, self.earlier.digests)
         if self.spec.data.val is None:
             reader.read_training()
         reader.read_scored("val")
@@ -82,8 +85,11 @@ class Classify(Task):
             "num_classes": len(self._classes),
             "drop_path_rate": settings.drop_path or None,
         }
-        model = self._backbone.build(pretrained, **options)
-        if pretrained and self._backbone.config.get("label_names") != self._classes:
+        backbone = (
+            self._find_backbone(settings.name) if initial_weights and self.earlier.model else self._backbone
+        )
+        model = backbone.build(pretrained, **options)
+        if pretrained and backbone.config.get("label_names") != self._classes:
             # A random head would send noise into the pretrained layers, and an old one means other classes.
             for name in head_names(model):
                 if len(weight := model.get_parameter(name)) == len(self._classes):
