@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import subprocess
@@ -18,7 +19,9 @@ from safetensors.torch import load_file
 from sklearn import metrics as reference
 
 import stoker
+from stoker.hardware import choose_device
 from stoker.nn.backbones import Backbone
+from stoker.nn.kernels import tune_classifier
 from stoker.tasks.classify.metrics import class_metrics
 
 
@@ -64,6 +67,24 @@ def test_metrics_equal_scikit_learns(pairs):
     assert (ours["precision"], ours["recall"], ours["f1"]) == pytest.approx(macro[:3])
     assert np.allclose([list(row.values()) for row in ours["per_class"].values()], np.transpose(each))
     assert ours["confusion_matrix"] == reference.confusion_matrix(truth, predicted, labels=range(5)).tolist()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_vit2", "test_convnext"])
+def test_a_tuned_model_gives_the_same_outputs_and_gradients(name):
+    torch.manual_seed(0)
+    stock = timm.create_model(name, num_classes=3).double()
+    tuned, images = copy.deepcopy(stock), torch.randn(3, 3, 160, 160, dtype=torch.float64)
+    tune_classifier(tuned, choose_device("cpu", "bf16"), (160, 160))
+
+    def results(model):
+        logits = model(images)
+        return (
+            logits,
+            torch.autograd.grad(logits.square().sum(), list(model.parameters())),
+            model.state_dict(),
+        )
+
+    torch.testing.assert_close(results(tuned), results(stock))
 
 
 def timm_probabilities(run, files):
@@ -160,15 +181,15 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(from_trained, traine
 @pytest.mark.parametrize(
     ("recipe", "sizes", "frozen"),
     [
-        ("fast", [160, 160, 176, 176, 208, 208, 224, 224], {"conv1", "bn1", "layer1"}),
-        ("plain", [224] * 8, set()),
+        ("fast", [128, 128, 160, 192, 224], {"conv1", "bn1", "layer1"}),
+        ("plain", [224] * 5, set()),
     ],
 )
 def test_only_the_fast_recipe_takes_shortcuts(from_trained, trained, recipe, sizes, frozen):
     seen = []
     with before_step(lambda _, passes: seen.append(passes[0].tensors["images"].shape[-1])):
         run = stoker.train(
-            "classify", from_trained, {"train.recipe": recipe, "data.image_size": 224, "train.steps": 8}
+            "classify", from_trained, {"train.recipe": recipe, "data.image_size": 224, "train.steps": 5}
         )
     assert seen == sizes
     assert unchanged_parts(run, trained) == frozen

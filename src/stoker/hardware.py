@@ -61,23 +61,24 @@ class Device:
         benchmark = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = True
         # glibc returns each large tensor to the system, and the next pass pays a fault for every page.
-        keep_heap = self.place.type == "cpu" and platform.libc_ver()[0] == "glibc"
-        if keep_heap:
-            _set_heap(KEEP_HEAP)
+        self._set_heap(KEEP_HEAP)
         try:
             with torch.random.fork_rng([self.place] if self.place.type == "cuda" else []):
                 yield
         finally:
             torch.backends.cudnn.benchmark = benchmark
-            if keep_heap:
-                _set_heap(USUAL_HEAP)
+            self._set_heap(USUAL_HEAP)
 
+    def release_memory(self) -> None:
+        """Hands back the heap's gaps, which pile up when the shapes of the passes change."""
+        self._set_heap({})
 
-def _set_heap(options: dict[int, int]) -> None:
-    libc = ctypes.CDLL(None)
-    for option, value in options.items():
-        libc.mallopt(option, value)
-    libc.malloc_trim(0)
+    def _set_heap(self, options: dict[int, int]) -> None:
+        if self.place.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            libc = ctypes.CDLL(None)
+            for option, value in options.items():
+                libc.mallopt(option, value)
+            libc.malloc_trim(0)
 
 
 def choose_device(wanted: str = "auto", precision: str = "auto") -> Device:

@@ -101,6 +101,7 @@ class Loop:
         with self.learner.average.applied():
             metrics = validate(self.task, model, self.splits["val"], self.plan.device, self._skip)
             self.best.offer(model, step, metrics)
+        self.plan.device.release_memory()
         self.pace.validation_seconds = time.monotonic() - began
         self.progress.validated.append((step, time.monotonic() - self._origin))
         self.report(

@@ -4,6 +4,7 @@ import torch
 from timm.models import ResNet, VisionTransformer
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
+from torch.nn.functional import conv2d
 
 from stoker.hardware import Device
 
@@ -18,12 +19,29 @@ def tune_classifier(model: nn.Module, device: Device, size: tuple[int, int]) -> 
         for weight in model.parameters():
             if weight.ndim == 4:
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-    is_small = size[0] * size[1] <= MAX_PIXELS_FOR_PLAIN_ATTENTION
-    if device.place.type == "cpu" and device.precision == "bf16" and is_small:
-        # On AVX-512, two bf16 matrix products take a quarter of the time of torch's fused kernel.
+    # Measured on AVX-512 bf16. With AMX, torch's own choices use other kernels and are left alone.
+    if (
+        device.place.type == "cpu"
+        and device.precision == "bf16"
+        and not torch.cpu.get_capabilities().get("amx_bf16")
+    ):
         for module in model.modules():
-            if hasattr(module, "fused_attn"):
+            if type(module) is nn.Linear:
+                module.__class__ = LinearAsConvolution
+            # Two bf16 matrix products take a quarter of the time of torch's fused attention.
+            if hasattr(module, "fused_attn") and size[0] * size[1] <= MAX_PIXELS_FOR_PLAIN_ATTENTION:
                 setattr(module, "fused_attn", False)  # noqa: B010
+
+
+class LinearAsConvolution(nn.Linear):
+    """Over many tokens, oneDNN's 1x1 convolution is a fifth faster than its matrix product."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if tokens.ndim < 3:
+            return super().forward(tokens)
+        column = tokens.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        output = conv2d(column, self.weight[:, :, None, None], self.bias)
+        return output.permute(0, 2, 3, 1).reshape(*tokens.shape[:-1], self.out_features)
 
 
 def _pool_before_relu(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from stoker.nn.augment import progressive_sizes
 from stoker.nn.backbones import Backbone
 from stoker.tasks.classify.spec import ClassifySpec
 
-FAST_START_SIZE = 0.7
+FAST_START_SIZE = 0.57
 FAST_FREEZE_EARLY = 0.4
 LEAST_SIDE_TO_SHRINK = 160
 SIZE_MULTIPLE = 16
@@ -64,7 +64,8 @@ def fill_optimization(spec: ClassifySpec, skeleton: Any, samples: int) -> None:
     if spec.model.freeze_backbone:
         lr = 3e-3
     elif any(isinstance(module, _BatchNorm) for module in skeleton.modules()):
-        lr = 1e-3
+        # It is the early layers that a higher rate would harm.
+        lr = 3e-3 if train.freeze_early else 1e-3
     else:
         # Transformers and their kin take smaller steps, the wider they are.
         lr = (2e-4 if pretrained else 1e-3) * math.sqrt(192 / max(192, skeleton.num_features))
