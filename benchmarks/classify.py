@@ -29,7 +29,8 @@ RECIPES = {
     "freeze-only": ["train.start_size=1"],
 }
 ENTRANTS = ["peer-documented", "peer-tuned", *RECIPES]
-TRIAL_STEPS = 16
+TRIAL_STEPS = 12
+TRIAL_ROUNDS = 2
 
 
 class Result(NamedTuple):
@@ -62,31 +63,24 @@ def run_peer(spec: dict, settings: PeerSettings, *flags: str) -> tuple[Result, f
 
 
 def tune_peer(spec: dict) -> PeerSettings:
-    """Tries torch's and timm's own switches, then worker counts, and keeps each one that is faster."""
-
-    def step_seconds(settings: PeerSettings) -> float:
-        _, seconds = run_peer(spec, settings, "--tuned", f"--trial-steps={TRIAL_STEPS}")
-        print(f"peer trial, {settings}: {seconds:.3f} s a step", file=sys.stderr)
-        return seconds
-
-    switches = [{"THP_MEM_ALLOC_ENABLE": "1"}]
-    if "vit" in spec["model"]["name"]:
-        switches.append({"TIMM_FUSED_ATTN": "0"})
-    cores = os.cpu_count() or 1
-    best = PeerSettings(0, {})
-    fastest = step_seconds(best)
-    for change in [*switches, *(workers for workers in (1, 2, 4, 8) if workers <= cores)]:
-        if isinstance(change, dict):
-            candidate = best._replace(environment=best.environment | change)
-        else:
-            candidate = best._replace(workers=change)
-        if (seconds := step_seconds(candidate)) < fastest:
-            best, fastest = candidate, seconds
-    return best
+    """The fastest worker count, with or without torch's huge pages and timm's fused attention."""
+    unfused = {"TIMM_FUSED_ATTN": "0"} if "vit" in spec["model"]["name"] else {}
+    counts = [workers for workers in (0, 1, 2, 4, 8) if workers <= (os.cpu_count() or 1)]
+    switches = [unfused, unfused | {"THP_MEM_ALLOC_ENABLE": "1"}]
+    candidates = [PeerSettings(workers, environment) for workers in counts for environment in switches]
+    if unfused:
+        candidates.append(PeerSettings(0, {}))
+    totals = [0.0] * len(candidates)
+    for _ in range(TRIAL_ROUNDS):
+        for number, candidate in enumerate(candidates):
+            _, seconds = run_peer(spec, candidate, "--tuned", f"--trial-steps={TRIAL_STEPS}")
+            print(f"peer trial, {candidate}: {seconds:.3f} s a step", file=sys.stderr)
+            totals[number] += seconds
+    return candidates[totals.index(min(totals))]
 
 
 def compare(keys: list[str], entrants: list[str], seeds: list[int]) -> None:
-    # A short run fetches the weights, warms the file cache, and gives the peer stoker's defaults.
+    # A short run fetches the weights, warms the file cache, and gives the peer the plain recipe's defaults.
     _, spec = run_stoker([*keys, "train.recipe=plain", "data.limit=8"])
     tuned = tune_peer(spec) if "peer-tuned" in entrants else None
     documented = PeerSettings(max(1, (os.cpu_count() or 1) - 1), {})  # the count that Lightning suggests

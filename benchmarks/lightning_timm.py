@@ -1,4 +1,4 @@
-"""The peer: Lightning and timm, with the hyperparameters and augmentation that stoker uses."""
+"""The peer: Lightning and timm, with the hyperparameters and augmentation of stoker's plain recipe."""
 
 import argparse
 import csv

@@ -139,7 +139,7 @@ class TrainSection(Section):
     lr_groups: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     layer_decay: Factor | None = None
     weight_decay: NonNegativeFloat | None = None
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: tuple[Share, Share] | None = None
     eps: PositiveFloat = 1e-8
     momentum: Share = 0.9
     weight_dtype: Literal["bf16", "fp32"] | None = None
@@ -149,7 +149,7 @@ class TrainSection(Section):
     clip: NonNegativeFloat = 1.0
     average: Share = 0.0
 
-    schedule: Literal["constant", "linear", "cosine", "step", "exponential"] = "cosine"
+    schedule: Literal["constant", "linear", "cosine", "step", "exponential"] | None = None
     warmup: NonNegativeFloat = 0.1
     lr_floor: Share = 0.0
     decay_rate: Factor = 0.1

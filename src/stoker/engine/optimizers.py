@@ -50,6 +50,7 @@ def narrow_weights(model: nn.Module, train: TrainSection) -> None:
 
 
 def build_optimizer(groups: list[dict[str, Any]], train: TrainSection) -> torch.optim.Optimizer:
+    assert train.betas
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=train.momentum, foreach=True)
     if train.optimizer == "anyprecision":

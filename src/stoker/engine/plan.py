@@ -46,7 +46,7 @@ def device_for(spec: Spec) -> Device:
 
 
 def make_plan(spec: Spec, splits: dict[str, Samples], device: Device) -> Plan:
-    """Also fills in the spec's keys that depend on the run's length or its device."""
+    """Also fills in the spec's keys that the task has left open."""
     train = spec.train
     assert train.batch_size
     order = SampleOrder(splits["train"].sources(), train.batch_size, train.seed)
@@ -56,6 +56,7 @@ def make_plan(spec: Spec, splits: dict[str, Samples], device: Device) -> Plan:
     epochs_apart = max(1, math.ceil(held / order.epoch_size))
     eval_every = train.eval_every or min(epochs_apart * order.steps_per_epoch, MAX_STEPS_BETWEEN_VALIDATIONS)
     train.eval_every = eval_every
+    train.fill(schedule="cosine", betas=(0.9, 0.999))
     if train.schedule in ("step", "exponential"):
         train.fill(decay_steps=math.ceil(steps / 3))
     is_narrow = train.optimizer == "anyprecision" and device.precision == "bf16"

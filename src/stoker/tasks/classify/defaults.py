@@ -64,8 +64,11 @@ def fill_optimization(spec: ClassifySpec, skeleton: Any, samples: int) -> None:
     if spec.model.freeze_backbone:
         lr = 3e-3
     elif any(isinstance(module, _BatchNorm) for module in skeleton.modules()):
-        # It is the early layers that a higher rate would harm.
-        lr = 3e-3 if train.freeze_early else 1e-3
+        lr = 1e-3
+        if train.freeze_early:
+            # With its early layers out of harm's way, the rest bears bolder steps, which make up for them.
+            lr = 3e-3
+            train.fill(schedule="linear", betas=(0.8, 0.95))
     else:
         # Transformers and their kin take smaller steps, the wider they are.
         lr = (2e-4 if pretrained else 1e-3) * math.sqrt(192 / max(192, skeleton.num_features))
