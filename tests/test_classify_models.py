@@ -181,15 +181,15 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(from_trained, traine
 @pytest.mark.parametrize(
     ("recipe", "sizes", "frozen"),
     [
-        ("fast", [128, 160, 192, 224], {"conv1", "bn1", "layer1"}),
-        ("plain", [224] * 4, set()),
+        ("fast", [128, 128, 160, 192, 224], {"conv1", "bn1", "layer1"}),
+        ("plain", [224] * 5, set()),
     ],
 )
 def test_only_the_fast_recipe_takes_shortcuts(from_trained, trained, recipe, sizes, frozen):
     seen = []
     with before_step(lambda _, passes: seen.append(passes[0].tensors["images"].shape[-1])):
         run = stoker.train(
-            "classify", from_trained, {"train.recipe": recipe, "data.image_size": 224, "train.steps": 4}
+            "classify", from_trained, {"train.recipe": recipe, "data.image_size": 224, "train.steps": 5}
         )
     assert seen == sizes
     assert unchanged_parts(run, trained) == frozen

@@ -77,9 +77,12 @@ def mix_pair(pair: Tensor, mixup: float, cutmix: float, rng: np.random.Generator
 
 
 def progressive_sizes(final: tuple[int, int], start: float, multiple: int) -> list[tuple[int, int]]:
-    """The image size in each quarter of a run, from `start` of the final size up to all of it."""
+    """The image size in each fifth of a run, from `start` of the final size up to all of it."""
 
     def scaled(side: int, share: float) -> int:
         return side if share == 1 else min(side, max(multiple, round(side * share / multiple) * multiple))
 
-    return [(scaled(final[0], share), scaled(final[1], share)) for share in np.linspace(start, 1, 4).tolist()]
+    return [
+        (scaled(final[0], share), scaled(final[1], share))
+        for share in [start, *np.linspace(start, 1, 4).tolist()]
+    ]
