@@ -8,9 +8,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from stoker.errors import InputError
 from stoker.nn.augment import progressive_sizes
 from stoker.nn.backbones import Backbone
-from stoker.tasks.classify.spec import ClassifySpec
+from stoker.tasks.classify.spec import ClassifySpec, ClassifyTrain
 
-FAST_START_SIZE = 0.57
+SHORT_EPOCHS, SHORT_STEPS = 5, 200  # a run below either is short
 FAST_FREEZE_EARLY = 0.4
 LEAST_SIDE_TO_SHRINK = 160
 SIZE_MULTIPLE = 16
@@ -18,9 +18,15 @@ SIZE_MULTIPLE = 16
 RUN_LENGTH = {True: (300, 5, 30), False: (10_000, 30, 100)}
 
 
+def _is_short(train: ClassifyTrain) -> bool:
+    """A short run ends before it overfits, so it gets milder crops and hurries more."""
+    return (train.epochs or SHORT_EPOCHS) < SHORT_EPOCHS or (train.steps or SHORT_STEPS) < SHORT_STEPS
+
+
 def fill_from_model(spec: ClassifySpec, backbone: Backbone) -> None:
     model, train = spec.model, spec.train
     model.fill(pretrained=backbone.has_weights)
+    train.fill(crop_area=0.5 if _is_short(train) else 0.35)
     if model.pretrained and not backbone.has_weights:
         raise InputError(f"Model {model.name} has no pretrained weights. Set model.pretrained=false.")
     if not model.pretrained and (model.freeze_backbone or train.freeze_early):
@@ -39,8 +45,9 @@ def fill_shortcuts(spec: ClassifySpec, backbone: Backbone, skeleton: Any) -> Non
     fast = train.recipe == "fast" and spec.model.pretrained and not spec.model.freeze_backbone
     train.fill(freeze_early=FAST_FREEZE_EARLY if fast else 0.0)
     if train.start_size is None and fast and min(backbone.size) >= LEAST_SIDE_TO_SHRINK:
-        sizes = training_sizes(backbone, skeleton, FAST_START_SIZE)
-        train.start_size = 1.0 if backbone.options_for_sizes(sizes) is None else FAST_START_SIZE
+        start = 0.57 if _is_short(train) else 0.7
+        sizes = training_sizes(backbone, skeleton, start)
+        train.start_size = 1.0 if backbone.options_for_sizes(sizes) is None else start
     train.fill(start_size=1.0)
 
 
@@ -64,9 +71,9 @@ def fill_optimization(spec: ClassifySpec, skeleton: Any, samples: int) -> None:
     if spec.model.freeze_backbone:
         lr = 3e-3
     elif any(isinstance(module, _BatchNorm) for module in skeleton.modules()):
-        lr = 1e-3
-        if train.freeze_early:
-            # With its early layers out of harm's way, the rest bears bolder steps, which make up for them.
+        # With its early layers out of harm's way, the rest of a network bears bolder steps.
+        lr = 2e-3 if train.freeze_early else 1e-3
+        if train.freeze_early and _is_short(train):
             lr = 3e-3
             train.fill(schedule="linear", betas=(0.8, 0.95))
     else:

@@ -128,7 +128,7 @@ class TrainingImages(LabelledImages):
         return Batch(tensors, len(images), {"class": float(self._class_weights[labels].sum())}, skipped)
 
     def _augment(self, image: Tensor, size: tuple[int, int], rng: np.random.Generator) -> Tensor:
-        image = random_crop(image, size, self._train.crop_area, rng)
+        image = random_crop(image, size, self._train.crop_area or 1, rng)
         if self._train.flip and rng.random() < 0.5:
             image = image.flip(2)
         return rand_augment(image, self._train.randaugment, rng) if self._train.randaugment else image

@@ -67,7 +67,7 @@ class ClassifyTrain(TrainSection):
     metric: Literal["accuracy", "top5_accuracy", "precision", "recall", "f1", "loss"] = "accuracy"
     label_smoothing: Share = 0.0
     class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
-    crop_area: Factor = 0.5
+    crop_area: Factor | None = None
     flip: bool = True
     randaugment: Annotated[int, Field(ge=0, le=30)] = 0
     mixup: NonNegativeFloat = 0.0

@@ -28,7 +28,7 @@ class SplitReader:
     def __init__(self, spec: ClassifySpec, earlier_digests: dict[str, str]) -> None:
         self.data, self._earlier_digests = Data(), earlier_digests
         self._spec, self._cache = spec, Cache(spec.run.cache_gb)
-        assert spec.data.image_size
+        assert spec.data.image_size and spec.train.crop_area
         zoom = min(MAX_CACHED_ZOOM, 1 / math.sqrt(spec.train.crop_area))
         self._training_fit = Shrink(math.ceil(max(spec.data.image_size) * zoom))
         self._validation_fit = CenterCrop(spec.data.image_size, spec.data.val_crop)
