@@ -1,0 +1,39 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+from stoker.spec_loader import SECTIONS
+from stoker.tasks.classify.spec import ClassifySpec
+
+ROOT = Path(__file__).parents[1]
+ABOVE = ("stoker.cli", "stoker.api", "stoker.commands")
+FORBIDDEN = {
+    "engine": (*ABOVE, "stoker.runs", "stoker.deploy", "stoker.tasks.classify", "stoker.tasks.registry"),
+    "tasks": (*ABOVE, "stoker.runs", "stoker.deploy", "stoker.engine"),
+    "media": (*ABOVE, "stoker.runs", "stoker.engine", "stoker.tasks"),
+    "nn": (*ABOVE, "stoker.runs", "stoker.engine", "stoker.tasks"),
+    "runs": (*ABOVE, "stoker.engine", "stoker.tasks.classify"),
+    "deploy": (*ABOVE, "stoker.tasks.classify"),
+}
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_imports_point_one_way(package):
+    imported = {
+        f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for file in (ROOT / "src/stoker" / package).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    assert imported
+    assert not [name for name in imported if name.startswith(FORBIDDEN[package])]
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_the_manual_names_every_key(section):
+    manual = (ROOT / "docs/spec.md").read_text() + (ROOT / "docs/classify.md").read_text()
+    keys = ClassifySpec.model_fields[section].annotation.model_fields
+    assert not [key for key in keys if not re.search(rf"`({section}\.)?{key}`", manual)]
