@@ -55,7 +55,7 @@ def _finish_only_the_class_token(model: nn.Module) -> None:
     if type(model) is VisionTransformer and model.global_pool == "token":
         last = model.blocks[-1]
         if type(last) is Block:
-            last.attn.proj.register_forward_pre_hook(_first_token)
+            last.get_submodule("attn.proj").register_forward_pre_hook(_first_token)
             last.norm2.register_forward_pre_hook(_first_token)
 
 
