@@ -86,7 +86,8 @@ def main() -> None:
     data, train = args.spec["data"], args.spec["train"]
 
     lightning.seed_everything(train["seed"], workers=True)
-    network = timm.create_model(args.spec["model"]["name"], pretrained=True, num_classes=len(data["classes"]))
+    name, pretrained = args.spec["model"]["name"], args.spec["model"]["pretrained"]
+    network = timm.create_model(name, pretrained=pretrained, num_classes=len(data["classes"]))
     for weight in network.get_classifier().parameters():
         torch.nn.init.zeros_(weight)
 

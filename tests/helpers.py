@@ -1,13 +1,19 @@
 import json
+import os
+import socket
 import subprocess
 import sys
+import time
+from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from stoker.engine.learner import Learner
@@ -43,13 +49,42 @@ def words(keys):
     ]
 
 
-def cli(*arguments, status=0, **options):
+def cli(*arguments, status=0, crashes=False, **options):
     result = subprocess.run(
         [*STOKER, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
     assert result.returncode == status, result.stderr
-    assert "Traceback" not in result.stderr
+    assert ("Traceback" in result.stderr) == crashes, result.stderr
     return result
+
+
+def faults(*planned, **environment):
+    """An environment in which each process of a command meets these faults. See faults/sitecustomize.py."""
+    paths = [str(Path(__file__).with_name("faults")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": json.dumps(planned)} | environment
+
+
+def train(keys, *more, task="classify", **options):
+    """The real command."""
+    return cli("train", task, *words(keys), *more, **options)
+
+
+def survivors(folder):
+    """The processes, other than this one, that work in this folder."""
+    others = (process for process in psutil.process_iter(["cwd"]) if process.pid != os.getpid())
+    return [process for process in others if process.info["cwd"] == str(folder)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def records(run, split="train"):
@@ -62,7 +97,16 @@ def losses(run):
 
 
 def last_state(run):
-    return load_file(max((Path(run) / "checkpoints").glob("step-*")) / "state.safetensors")
+    """The newest checkpoint's tensors, joined from all its files without stoker."""
+    rows = defaultdict(dict)
+    for file in max((Path(run) / "checkpoints").glob("step-*")).glob("*.safetensors"):
+        with safe_open(file, "pt") as opened:
+            for name, place in json.loads(opened.metadata()["DCP_SHARDING_INFO"]).items():
+                rows[name][tuple(place["saved_offsets"])] = opened.get_tensor(name)
+    return {
+        name: parts[()] if () in parts else torch.cat([parts[start] for start in sorted(parts)])
+        for name, parts in rows.items()
+    }
 
 
 def assert_same_run(one, other):

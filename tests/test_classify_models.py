@@ -218,7 +218,6 @@ def test_an_earlier_runs_head_is_kept_only_for_the_same_classes(from_trained, tr
         ("model.args.features_only=true", "one score per class"),
         ("train.class_weights.rde=2", r"Did you mean red\?"),
         (["train.optimizer=anyprecision", "train.weight_dtype=bf16"], "Set run.precision=bf16"),
-        ("run.processes=2", "one process"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_and_leave_no_run(keys, override, message):

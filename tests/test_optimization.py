@@ -10,8 +10,8 @@ from torch.optim import lr_scheduler
 
 import stoker
 from stoker.engine.anyprecision import AnyPrecisionAdamW
-from stoker.engine.loading import divide
-from stoker.engine.optimizers import parameter_groups
+from stoker.engine.loading import Share, divide
+from stoker.engine.optimizers import LossScale, parameter_groups
 from stoker.engine.order import SampleOrder
 from stoker.engine.pace import Pace
 from stoker.engine.plan import Plan
@@ -134,17 +134,32 @@ def test_epochs_differ_and_weights_repeat_a_source():
     assert set(first) != set(second)
 
 
-@given(st.integers(1, 40), st.integers(1, 2), st.integers(1, 50))
-def test_passes_hold_each_unit_once_and_evenly(count, width, micro_batch):
+@given(st.integers(1, 40), st.integers(1, 2), st.integers(1, 50), st.integers(1, 9))
+def test_passes_hold_each_unit_once_and_evenly(count, width, micro_batch, processes):
     units = [Unit(position, (0,) * width) for position in range(count)]
-    passes = divide(units, micro_batch)
+    by_rank = [divide(units, Share(micro_batch, rank, processes)) for rank in range(processes)]
+    passes = [part for own in by_rank for part in own]
+    assert len(set(map(len, by_rank))) == 1
     assert [unit for part in passes for unit in part] == units
     assert max(map(len, passes)) * width <= max(width, micro_batch)
     assert max(map(len, passes)) - min(map(len, passes)) <= 1
 
 
+def test_the_loss_scale_moves_as_torchs_does():
+    ours, theirs = LossScale(enabled=True), torch.amp.GradScaler("cpu")
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0)
+    for finite in [False, True, False, False, *[True] * 2100, False]:
+        theirs.scale(weight * (1 if finite else float("inf"))).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        optimizer.zero_grad()
+        ours.update(finite)
+        assert ours.value == theirs.get_scale()
+
+
 def test_the_eta_leaves_out_start_up_and_counts_validations_and_growing_steps():
-    plan = Plan(None, SampleOrder([(100, 1)], 10, 0), 40, 15, 10, 0, validation_samples=60)
+    plan = Plan(SampleOrder([(100, 1)], 10, 0), 40, 15, validation_samples=60)
     pace = Pace(plan, SimpleNamespace(cost=lambda step: 0.5 if step.number <= 20 else 1))
     pace.add_step(1, seconds=500, samples=10)
     assert pace.seconds_left(1) is None

@@ -23,6 +23,7 @@ from helpers import (
 
 import stoker
 from stoker.runs.folder import Run
+from stoker.tasks.classify.task import Classify
 
 RANDOM_EVERYWHERE = {
     "model.args": {"drop_rate": 0.2},
@@ -79,8 +80,9 @@ def flip_a_byte(path):
 
 
 DAMAGE = {
-    "bit": lambda folder: flip_a_byte(folder / "state.safetensors"),
-    "missing": lambda folder: (folder / "state.safetensors").unlink(),
+    "bit": lambda folder: flip_a_byte(folder / "rank-00000-00000.safetensors"),
+    "missing": lambda folder: (folder / "rank-00000-00000.safetensors").unlink(),
+    "added": lambda folder: (folder / "other.safetensors").write_bytes(b""),
     "empty": lambda folder: (folder / "checkpoint.json").write_text(""),
     "edited": lambda folder: (manifest := folder / "checkpoint.json").write_text(
         manifest.read_text().replace('"step": 4', '"step": 5')
@@ -235,8 +237,10 @@ def test_real_signals_and_kills_lose_nothing(keys):
         while not log.exists() or log.read_text().count("\n") < reached + 30:
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
         with pytest.raises(stoker.InputError, match="in use"):
             stoker.train("classify", keys)
+        process.send_signal(signal.SIGCONT)
         os.killpg(process.pid, number)  # the worker too, as a terminal or a scheduler does
         assert process.wait(60) == status
         reached = log.read_text().count("\n")
@@ -245,3 +249,58 @@ def test_real_signals_and_kills_lose_nothing(keys):
         process.stderr.close()
     cli(*command)
     assert_same_run(whole, "run")
+
+
+def test_a_start_that_loses_the_race_leaves_the_other_run_alone(keys):
+    prepare = Classify.prepare
+
+    def overtaken(self):
+        monkeypatch.undo()
+        stoker.train("classify", keys, "train.steps=2")
+        return prepare(self)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(Classify, "prepare", overtaken)
+        with pytest.raises(stoker.InputError, match="meanwhile"):
+            stoker.train("classify", keys)
+    assert Run("run").summary["steps"] == 2
+
+
+@pytest.mark.parametrize("longer", [{"train.steps": 12}, {"train.steps": None, "train.epochs": 4}], ids=str)
+def test_more_steps_continue_a_finished_run_on_the_longer_schedule(keys, photos, longer):
+    keys = keys | {"data.test": photos / "val"}
+    direct = stoker.train("classify", keys, longer, "run.dir=direct")
+    first = records(stoker.train("classify", keys))
+    run = stoker.train("classify", keys, longer)
+    assert records(run)[:6] == first
+    assert [line["lr"] for line in records(run)[6:]] == [line["lr"] for line in records(direct)[6:]]
+    assert len(records(run, "test")) == 1
+    target = {key: value for key, value in longer.items() if value}
+    change = {"step": 6, "from": {"train.steps": 6}, "to": target, "steps_before": 6, "steps": 12}
+    assert (run.summary["status"], run.summary["changes"]) == ("finished", [change])
+
+    before = snapshot(run)
+    stoker.train("run")
+    stoker.train("classify", keys, longer)
+    with pytest.raises(stoker.InputError, match="cannot be shortened"):
+        stoker.train("classify", keys)
+    assert snapshot(run) == before
+    assert stoker.train("run", "train.epochs=5").summary["steps"] == 15
+
+
+def test_a_lengthened_run_resumes_exactly(keys):
+    stoker.train("classify", keys)
+    shutil.copytree("run", "whole")
+    whole = stoker.train("whole", "train.steps=12")
+    with crash_at(10):
+        stoker.train("run", "train.steps=12", "run.checkpoint_every=4")
+    assert_same_run(whole, stoker.train("run"))
+    assert Run("run").summary["changes"] == whole.summary["changes"]
+
+
+def test_a_finished_run_without_checkpoints_is_not_trained_over(keys):
+    shutil.rmtree(stoker.train("classify", keys).checkpoints_folder)
+    before = snapshot("run")
+    with pytest.raises(stoker.InputError, match="no checkpoint to go on from"):
+        stoker.train("run", "train.steps=12")
+    assert snapshot("run") == before

@@ -24,7 +24,8 @@ def initial_models(monkeypatch):
 
     def keep_copy(self, initial_weights):
         model = build(self, initial_weights)
-        models.append(copy.deepcopy(model))
+        if initial_weights:
+            models.append(copy.deepcopy(model))
         return model
 
     monkeypatch.setattr(Classify, "build_model", keep_copy)
@@ -258,8 +259,21 @@ def test_a_run_that_stays_not_finite_fails(keys):
 @pytest.mark.parametrize("validation", [{}, {"data.val": "none"}])
 def test_a_model_that_overflows_is_never_kept(keys, validation):
     with pytest.raises(stoker.StokerError, match="finite outputs"):
-        stoker.train("classify", keys, validation, "train.lr=1e12")
+        stoker.train("classify", keys, validation, "train.lr=1e12", "train.steps=1")
     assert not Path("run/model").exists()
+
+
+def test_a_run_that_ends_in_skipped_steps_has_failed(keys):
+    with poison(4, 5, 6), pytest.raises(stoker.StokerError, match="steps 4 to 6"):
+        stoker.train("classify", keys)
+    assert Run("run").summary["status"] == "failed"
+
+
+def test_a_skipped_last_step_does_not_cost_an_unvalidated_model(keys):
+    with poison(6):
+        run = stoker.train("classify", keys, "data.val=none")
+    saved = load_file(run.model_folder / "model.safetensors")
+    assert torch.equal(saved["fc.weight"], last_state(run)["model.fc.weight"])
 
 
 def test_doubtful_settings_get_warnings(keys):

@@ -1,14 +1,16 @@
 """One function per command. Overrides are `key=value` strings, or mappings of dotted keys."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stoker.commands import launching
 from stoker.errors import InputError
 from stoker.files import to_json, write_text
-from stoker.runs.folder import Run, given_keys
-from stoker.runs.resuming import asked_again, continued_spec
+from stoker.runs.folder import Run
+from stoker.runs.resuming import Job, asked_again
 from stoker.spec import Spec
 from stoker.spec_loader import Override, load_spec, parse_overrides
 from stoker.tasks.registry import TASKS, task_type
@@ -25,26 +27,27 @@ def train(spec: SpecSource, *overrides: Override, fresh: bool = False) -> Run:
     """Trains from a task's name, a spec file, a mapping or a run folder. The same call again resumes."""
     asked = _read_spec(spec, overrides)
     run = Run(asked.run.dir) if asked.run.dir else Run.named_after(asked)
-    run.require_usable()
+    run.require_usable(free=launching.is_first_process())
     if Path(asked.model.name).is_relative_to(run.path.resolve()):
         raise InputError(f"{run} cannot start from its own model. Choose another run.dir.")
-    resuming = run.exists() and not fresh
-    keys = given_keys(asked)
-    final = continued_spec(run, asked) if resuming else asked
-
-    from stoker.commands import training
-
-    training.train(run, final, keys, resuming)
+    launching.launch(Job.of(run, asked, fresh))
     return run
 
 
-def check(spec: SpecSource, *overrides: Override) -> dict[str, Any]:
-    """Reads all the data and sizes the run, without starting it. `ok` says whether it could start."""
+def check(
+    spec: SpecSource, *overrides: Override, gpus: int | None = None, gpu_memory: float | None = None
+) -> dict[str, Any]:
+    """Reads all the data and sizes the run, without starting it. `ok` says whether it could start.
+
+    `gpus` and `gpu_memory`, in GB each, describe other hardware to plan for.
+    """
     asked = _read_spec(spec, overrides)
+    if (gpus is not None and gpus < 1) or (gpu_memory is not None and not 0 < gpu_memory < math.inf):
+        raise InputError("--gpus and --gpu-memory are above 0, as in --gpus 4 --gpu-memory 24.")
 
-    from stoker.commands import scan
+    from stoker.commands import checking
 
-    return scan.check(asked)
+    return checking.check(asked, gpus, gpu_memory)
 
 
 def eval(run: PathLike, *overrides: Override, checkpoint: str = "best") -> dict[str, Any]:

@@ -11,6 +11,7 @@ import typer
 
 import stoker
 from stoker import api, printing
+from stoker.commands.launching import is_first_process
 from stoker.errors import InputError, StokerError, Stopped
 from stoker.files import to_json
 
@@ -69,14 +70,24 @@ def train(
 
     Example: stoker train classify data.train=photos/train data.val=photos/val run.dir=runs/leaves
     """
-    print(printing.outcome(api.train(spec, overrides or [], fresh=fresh)))
+    run = api.train(spec, overrides or [], fresh=fresh)
+    if is_first_process():
+        print(printing.outcome(run))
 
 
 @app.command()
-def check(spec: SpecArgument, overrides: Overrides = None, json: AsJson = False) -> None:
+def check(
+    spec: SpecArgument,
+    overrides: Overrides = None,
+    gpus: Annotated[int | None, typer.Option(help="Plan for this many GPUs, not for this machine.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(help="The GB of each of those GPUs.")] = None,
+    json: AsJson = False,
+) -> None:
     """Read all the data, list its faults, and print the plan. Leaves no run."""
-    result = api.check(spec, overrides or [])
+    result = api.check(spec, overrides or [], gpus=gpus, gpu_memory=gpu_memory)
     print(to_json(result) if json else printing.check(result))
+    if result["plan"] and not result["plan"]["fits"]:
+        raise InputError(result["plan"]["reason"])
     if not result["ok"]:
         raise InputError("The data has faults, so training would not start.")
 

@@ -2,9 +2,12 @@
 
 import difflib
 import importlib
+import signal
+import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Literal
 
 FAULTS_SHOWN = 20
 
@@ -19,12 +22,51 @@ class InputError(StokerError):
     exit_status = 2
 
 
+class OutOfMemory(StokerError):
+    """A plan did not fit. One that is estimated below `ceiling` may, after a new start."""
+
+    def __init__(self, message: str, ceiling: int) -> None:
+        super().__init__(message)
+        self.ceiling = ceiling
+
+
 class Stopped(BaseException):
     """A signal stopped the run, which is saved. Like Ctrl-C, it passes a sweep's `except Exception`."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a process ended, in a form that travels to the others."""
+
+    kind: Literal["death", "hang", "crash", "memory", "error", "input", "stop"]
+    text: str
+    number: int = 0  # the memory's ceiling, or the stop's signal
+
+    @classmethod
+    def of(cls, error: BaseException, who: str) -> "Failure":
+        match error:
+            case OutOfMemory():
+                return cls("memory", str(error), error.ceiling)
+            case Stopped():
+                return cls("stop", str(error), error.exit_status - 128)
+            case KeyboardInterrupt():
+                return cls("stop", "Interrupted.", signal.SIGINT)
+            case StokerError():
+                return cls("input" if isinstance(error, InputError) else "error", str(error))
+        cause = f"{who} failed with {type(error).__name__}: {error}"
+        return cls("crash", f"{cause}\n{''.join(traceback.format_exception(error))}".rstrip())
+
+    def error(self) -> StokerError | Stopped:
+        match self.kind:
+            case "memory":
+                return OutOfMemory(self.text, self.number)
+            case "stop":
+                return Stopped(self.text, self.number)
+        return InputError(self.text) if self.kind == "input" else StokerError(self.text)
 
 
 @dataclass(frozen=True)

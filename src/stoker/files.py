@@ -1,5 +1,6 @@
 """Writes that leave a file or folder whole or absent, whenever the process dies."""
 
+import errno
 import json
 import math
 import os
@@ -10,6 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+
+from stoker.errors import StokerError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -34,17 +39,35 @@ def checksum(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    draft = _aside(path, "new")
+    draft = draft_of(path)
     draft.unlink(missing_ok=True)  # a link left in its place must not be followed
-    draft.write_text(text, encoding="utf-8")
-    _flush(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def full_disk_explained(place: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors keeps only the text of the system's error.
+        cause = next((text for text in map(os.strerror, NO_ROOM) if text in str(error)), None)
+        if cause is None or isinstance(error, StokerError):
+            raise
+        raise StokerError(
+            f"The disk of {place} is full: {cause}. All that was saved before is intact. "
+            "Free some space, or move the run, and the same command resumes."
+        ) from None
 
 
 @contextmanager
 def write_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes `path`'s place once it is filled and flushed."""
-    draft, previous = _aside(path, "new"), _aside(path, "old")
+    draft, previous = draft_of(path), _aside(path, "old")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
@@ -52,16 +75,21 @@ def write_folder(path: Path) -> Iterator[Path]:
         for file in draft.iterdir():
             # safetensors makes files that only their owner can read.
             file.chmod(draft.stat().st_mode & 0o666)
-            _flush(file)
-        _flush(draft)
+            flush(file)
+        flush(draft)
         if path.exists():
             shutil.rmtree(previous, ignore_errors=True)
             path.rename(previous)
         draft.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
         shutil.rmtree(previous, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def draft_of(path: Path) -> Path:
+    """Where `path` is written before it takes its place."""
+    return _aside(path, "new")
 
 
 def whole_folder(path: Path) -> Path | None:
@@ -73,7 +101,7 @@ def _aside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if path.is_dir() and os.name == "nt":
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

@@ -7,8 +7,9 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,6 +19,7 @@ from stoker import wording
 from stoker.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CGROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # versions 2 and 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's malloc.h
 KEEP_HEAP = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
 # Where glibc's own tuning ends up in a program with large arrays.
@@ -42,7 +44,11 @@ class Device:
     def total_memory(self) -> int:
         if self.place.type == "cuda":
             return torch.cuda.get_device_properties(self.place).total_memory
-        return psutil.virtual_memory().total
+        return host_memory()
+
+    def usable_memory(self) -> int:
+        """What other programs and the driver leave of a GPU to this process."""
+        return torch.cuda.mem_get_info(self.place)[0] + torch.cuda.memory_reserved(self.place)
 
     def peak_memory(self) -> int:
         if self.place.type == "cuda":
@@ -51,13 +57,21 @@ class Device:
             return torch.mps.driver_allocated_memory()
         if sys.platform == "win32":
             return psutil.Process().memory_info().peak_wset
+        if sys.platform == "linux":  # getrusage would count the peak of the program that started this one
+            return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def session(self, memory_gb: float | str = "auto") -> Iterator[None]:
         """Process-wide settings for many passes in a row. The caller's own come back afterwards."""
+        share = None
+        if self.place.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.place)
+            if not isinstance(memory_gb, str):
+                share = torch.cuda.get_per_process_memory_fraction()
+                torch.cuda.set_per_process_memory_fraction(min(1.0, memory_gb * 1e9 / self.total_memory()))
         benchmark = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = True
         # glibc returns each large tensor to the system, and the next pass pays a fault for every page.
@@ -68,6 +82,8 @@ class Device:
         finally:
             torch.backends.cudnn.benchmark = benchmark
             self._set_heap(USUAL_HEAP)
+            if share is not None:
+                torch.cuda.set_per_process_memory_fraction(share)
 
     def release_memory(self) -> None:
         """Hands back the heap's gaps, which pile up when the shapes of the passes change."""
@@ -81,13 +97,50 @@ class Device:
             libc.malloc_trim(0)
 
 
-def choose_device(wanted: str = "auto", precision: str = "auto") -> Device:
+def host_memory() -> int:
+    """The machine's memory, or less where a container or a scheduler limits it."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if name := CGROUP_LIMITS.get(controller):
+                for level in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):  # no limit at this level
+                        limits.append(int(Path(f"/sys/fs/cgroup/{controller}/{level}/{name}").read_text()))
+    return min(limits)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # cuDNN, cuBLAS, MPS and the CPU's allocator each have their own words for it.
+    words = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def choose_device(
+    wanted: str = "auto", precision: str = "auto", among: tuple[int, int] | None = None
+) -> Device:
+    """`among` is this process's number on its machine, and the count of processes there."""
     kind, warning = wanted, None
+    if wanted == "mps" and among:
+        raise InputError("run.device=mps trains in one process. Set run.processes=1.")
     if wanted in ("auto", "cuda"):
+        if among and torch.cuda.is_available():
+            if among[1] > (gpus := torch.cuda.device_count()):
+                raise InputError(
+                    f"{among[1]} processes need a GPU each, and this machine has {gpus}. "
+                    "Lower run.processes, or set run.device=cpu."
+                )
+            torch.cuda.set_device(among[0])
         usable, warning = _probe_cuda()
         if wanted == "cuda" and not usable:
             raise InputError(f"run.device=cuda cannot be used. {warning or 'No CUDA GPU was found.'}")
-        kind = "cuda" if usable else "mps" if torch.backends.mps.is_available() else "cpu"
+        kind = "cuda" if usable else "mps" if torch.backends.mps.is_available() and not among else "cpu"
     elif wanted == "mps" and not torch.backends.mps.is_available():
         raise InputError("run.device=mps cannot be used: it needs a Mac with Apple silicon.")
 
@@ -100,9 +153,8 @@ def choose_device(wanted: str = "auto", precision: str = "auto") -> Device:
         features = torch.cpu.get_capabilities()
         name = f"CPU, {wording.counted(torch.get_num_threads(), 'thread')}"
         fastest = "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
-    return Device(
-        torch.device(kind), fastest if precision == "auto" else precision, name, [warning] if warning else []
-    )
+    place = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    return Device(place, fastest if precision == "auto" else precision, name, [warning] if warning else [])
 
 
 def gpu_precision(name: str, capability: tuple[int, int]) -> str:

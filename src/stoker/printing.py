@@ -47,11 +47,13 @@ def check(result: dict[str, Any]) -> str:
             f"Model   {result['parameters']:,} parameters, {result['trainable_parameters']:,} trained"
         )
     if plan := result["plan"]:
+        host = f", and {wording.gigabytes(size)} on the host" if (size := plan["host_memory_bytes"]) else ""
         lines += [
             f"Plan    {wording.counted(plan['steps'], 'step')} of {plan['batch_size']} samples, "
-            f"{plan['micro_batch']} at a time, {plan['precision']} on {plan['device']}",
+            f"{plan['precision']} on {plan['device']}",
+            f"Layout  {plan['layout']}. {plan['reason'] if plan['fits'] else 'It does not fit.'}",
             f"Memory  roughly {wording.gigabytes(plan['memory_bytes'])} "
-            f"of {wording.gigabytes(plan['device_memory_bytes'])}",
+            f"of {wording.gigabytes(plan['device_memory_bytes'])} in each process{host}",
             f"Time    roughly {wording.duration(plan['seconds'])}",
         ]
     lines.append(f"Faults  {len(result['faults']) or 'none'}")

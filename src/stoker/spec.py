@@ -178,7 +178,13 @@ class RunSection(Section):
     offload: Literal["auto", "none", "optimizer"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     micro_batch: PositiveInt | Auto = "auto"
+    recompute: NonNegativeInt | Auto = "auto"
+    memory_gb: PositiveFloat | Auto = "auto"
     checkpoint_every: PositiveInt | Auto = "auto"
+    keep_checkpoints: PositiveInt = 2
+    restarts: NonNegativeInt = 0
+    timeout: PositiveFloat | Auto = "auto"
+    cuda_graphs: bool = True
     workers: NonNegativeInt | Auto = "auto"
     cache_gb: NonNegativeFloat = 20.0
 

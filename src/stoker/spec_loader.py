@@ -25,6 +25,8 @@ ALIASES = {
     "learning_rate": "train.lr",
     "accumulation": "run.micro_batch",
     "gradient_accumulation_steps": "run.micro_batch",
+    "gradient_checkpointing": "run.recompute",
+    "save_total_limit": "run.keep_checkpoints",
     "early_stopping": "train.patience",
     "ema": "train.average",
     "max_grad_norm": "train.clip",

@@ -1,1 +1,1 @@
-"""The work behind each command. These modules import torch, so `api` loads them late."""
+"""The work behind each command. All but `launching` import torch, so `api` loads them late."""

@@ -1,29 +1,21 @@
-"""What the data scan means for a command: `check` lists it, and the others stop at its faults."""
-
-from dataclasses import asdict
-from typing import Any
-
-import torch
+"""What the commands learn before they start: the data's faults, an earlier run, the hardware."""
 
 from stoker import wording
-from stoker.engine.doubts import doubts
-from stoker.engine.estimate import estimate
-from stoker.engine.learner import count_parameters
-from stoker.engine.optimizers import parameter_groups
-from stoker.engine.plan import device_for, make_plan
-from stoker.errors import DataError, Fault, InputError, list_faults
+from stoker.engine.estimate import Hardware
+from stoker.engine.team import Team
+from stoker.errors import Fault, InputError, list_faults
 from stoker.files import whole_folder
+from stoker.hardware import Device, host_memory
 from stoker.runs.folder import Run
 from stoker.spec import Spec
 from stoker.tasks.protocol import Data, Earlier
-from stoker.tasks.registry import task_type
 
 
 def earlier(run: Run) -> Earlier:
     return Earlier(whole_folder(run.model_folder), run.origin.digests)
 
 
-def _empty_splits(data: Data, spec: Spec) -> list[Fault]:
+def empty_splits(data: Data, spec: Spec) -> list[Fault]:
     return [
         Fault(
             str((getattr(spec.data, name) or spec.data.train)[0]),
@@ -37,7 +29,7 @@ def _empty_splits(data: Data, spec: Spec) -> list[Fault]:
 
 def require_clean(data: Data, spec: Spec) -> None:
     count = wording.counted(len(data.faults), "sample")
-    if empty := _empty_splits(data, spec):
+    if empty := empty_splits(data, spec):
         raise InputError(f"{empty[0]}\n{list_faults(data.faults)}".rstrip())
     if data.faults and not spec.data.skip_bad:
         raise InputError(
@@ -48,45 +40,10 @@ def require_clean(data: Data, spec: Spec) -> None:
         data.warnings.append(f"Leaving out {count}:\n{list_faults(data.faults)}")
 
 
-def check(spec: Spec) -> dict[str, Any]:
-    device = device_for(spec)
-    task = task_type(spec.task)(spec)
-    result: dict[str, Any] = {
-        "ok": False,
-        "parameters": None,
-        "trainable_parameters": None,
-        "samples": {"train": 0, "val": 0},
-        "plan": None,
-        "faults": [],
-        "warnings": [],
-        "notes": [],
-    }
-    try:
-        data = task.prepare()
-    except DataError as error:
-        return result | {"faults": [asdict(error.fault)]}
-    with torch.device("meta"):
-        model = task.build_model(initial_weights=False)
-    parameter_groups(model, task.layers(model), spec.train)  # refuses a pattern that matches nothing
-    empty = _empty_splits(data, spec)
-    result |= count_parameters(model) | {
-        "ok": not empty and (spec.data.skip_bad or not data.faults),
-        "samples": result["samples"] | {name: len(split) for name, split in data.splits.items()},
-        "faults": [asdict(fault) for fault in empty + data.faults],
-        "warnings": data.warnings,
-        "notes": data.notes,
-    }
-    if not empty:
-        plan = make_plan(spec, data.splits, device)
-        data.warnings += doubts(spec.train, plan, model)
-        result["plan"] = {
-            "device": device.name,
-            "precision": device.precision,
-            "steps": plan.steps,
-            "batch_size": plan.order.batch_size,
-            "micro_batch": plan.micro_batch,
-            "device_memory_bytes": device.total_memory(),
-        } | estimate(task, model, data.splits["train"], plan)
-        if result["plan"]["memory_bytes"] > device.total_memory():
-            result["warnings"].append("This is unlikely to fit in memory. Lower run.micro_batch.")
-    return result
+def own_hardware(spec: Spec, device: Device, team: Team) -> Hardware:
+    host = host_memory() / team.local_size
+    memory = device.usable_memory() if device.place.type == "cuda" else host
+    if (given := spec.run.memory_gb) != "auto":
+        # A host may have swap space, so there the user's figure counts even if it is the larger.
+        memory = min(memory, given * 1e9) if device.place.type == "cuda" else given * 1e9
+    return Hardware(device, team.size, memory, host)

@@ -1,135 +1,267 @@
-"""Wires a task, the engine and a run folder together."""
+"""Wires a task, the engine and a run folder together, in each process of a run."""
 
 import platform
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from stoker import wording
-from stoker.commands.scan import earlier, require_clean
+from stoker.commands.scan import earlier, own_hardware, require_clean
+from stoker.engine import starting
+from stoker.engine.background import Background
 from stoker.engine.best import BestModel
-from stoker.engine.checkpoints import Checkpoints, Progress
+from stoker.engine.checkpoints import Checkpoint, Checkpoints, Progress, find_latest
 from stoker.engine.doubts import doubts
+from stoker.engine.fitting import Fitted, shortage
 from stoker.engine.learner import Learner, count_parameters
 from stoker.engine.loop import Loop
-from stoker.engine.plan import Plan, device_for, make_plan
-from stoker.errors import StokerError, Stopped
+from stoker.engine.plan import Layout, make_plan
+from stoker.engine.planner import planner_for
+from stoker.engine.team import Team
+from stoker.errors import Failure, InputError, Stopped
 from stoker.events import Reporter, Sink, Status
+from stoker.files import full_disk_explained
+from stoker.hardware import Device, choose_device, is_out_of_memory
 from stoker.runs.display import LogFile, screen
-from stoker.runs.folder import Origin, Run
-from stoker.runs.records import Records
-from stoker.runs.resuming import require_same_data
+from stoker.runs.folder import Origin, given_keys
+from stoker.runs.records import Records, failure_fields
+from stoker.runs.resuming import WAYS_OUT, Job, lengthening, require_same_data
 from stoker.runs.tensorboard import TensorBoard
-from stoker.seeding import Stream, torch_seed
-from stoker.spec import Spec
-from stoker.tasks.protocol import Data
 from stoker.tasks.registry import task_type
 
+ESTIMATE_TOLERANCE = 1.25  # a plan within this much of the memory gets its try
 
-def train(run: Run, spec: Spec, given_keys: list[str], resuming: bool) -> None:
+
+def train(job: Job, team: Team) -> None:
     """Nothing is written, or moved aside, before the data and the model have proved sound."""
-    device = device_for(spec)
-    task = task_type(spec.task)(spec, earlier(run) if resuming else None)
-    data = task.prepare()
-    require_clean(data, spec)
-    identity = {
-        name: {"samples": len(split), "fingerprint": split.fingerprint} for name, split in data.splits.items()
-    }
+    with full_disk_explained(job.run), ExitStack() as stack:
+        stop = _Attempt(job, team, stack).run()
+        # No process leaves before the first has written all, or torchrun would end that one.
+        team.meet()
+    if stop:
+        raise stop
 
-    with ExitStack() as stack:
-        display = stack.enter_context(closing(screen(spec.train.metric)))
-        summary: dict[str, Any] = {"steps": 0, "best": None}
-        checkpoints, checkpoint = Checkpoints(run.checkpoints_folder, spec.run.checkpoint_every), None
-        if resuming:
-            require_same_data(run, identity)
-            summary = run.summary
-            if summary["status"] == "finished":
-                Reporter([display]).note(f"{run} is already finished. Pass --fresh to train it again.")
-                return
-            stack.enter_context(run.locked())
-            checkpoint = checkpoints.latest(data.warnings.append)
 
-        plan = make_plan(spec, data.splits, device)
-        stack.enter_context(device.session())
-        torch.manual_seed(torch_seed(spec.train.seed, Stream.INIT))
-        learner = Learner(task, task.build_model(initial_weights=checkpoint is None), device)
-        progress = checkpoint.progress if checkpoint else Progress()
+class _Attempt:
+    def __init__(self, job: Job, team: Team, stack: ExitStack) -> None:
+        self._job, self._run, self._team, self._stack = job, job.run, team, stack
+        self._resuming, self._spec = job.resumes(), job.spec()
+        run = self._spec.run
+        among = (team.local_rank, team.local_size) if team.size > 1 else None
+        self._device = choose_device(run.device, run.precision, among)
+        if team.size > 1:
+            stack.enter_context(team.connected(self._device))
+        self._task = task_type(self._spec.task)(self._spec, earlier(job.run) if self._resuming else None)
+        with team.pulse.resting():
+            self._data = self._task.prepare()
+            require_clean(self._data, self._spec)
+            self._identity = {
+                name: {"samples": len(split), "fingerprint": split.fingerprint}
+                for name, split in self._data.splits.items()
+            }
+            self._require_agreement()
+        self._plan = make_plan(self._spec, self._data.splits, self._device.precision)
+        self._screens = [stack.enter_context(closing(screen(self._spec.train.metric)))] if team.leads else []
+        self._summary: dict[str, Any] = {"steps": 0, "best": None}
+        self._damaged: list[Path] = []
+
+    def run(self) -> Stopped | None:
+        run, team, stack, splits = self._run, self._team, self._stack, self._data.splits
+        checkpoint = None
+        if self._resuming:
+            if team.leads:
+                stack.enter_context(run.locked())
+                self._summary = run.summary
+            require_same_data(run, self._identity)
+            change = lengthening(run, self._spec, self._plan.order.steps_per_epoch)
+            if team.from_leader(lambda: self._summary["status"]) == "finished" and not change:
+                Reporter(self._screens).note(f"{run} is already finished. Pass --fresh to train it again.")
+                return None
+            checkpoint = self._reopen(change)
+
+        stack.enter_context(self._device.session(self._spec.run.memory_gb))
+        own = own_hardware(self._spec, self._device, team)
+        memory, host = (-most for most in team.highest(-own.memory, -own.host_memory))
+        hardware = replace(own, memory=memory, host_memory=host)
+        self._planner = planner_for(self._task, splits["train"], self._plan, hardware)
+        layout = team.from_leader(self._choose_layout)
+        learner, progress = self._start_learner(layout, checkpoint)
+        report = Reporter([*self._screens, *(self._open_folder(learner, layout) if team.leads else [])])
+        self._require_shared_folder()
+        self._introduce(report, layout)
+
+        with _outcome_recorded(report), full_disk_explained(run), _saving(team) as background:
+            fitted = Fitted(learner, splits["train"], self._plan, self._planner, layout, report)
+            best = BestModel(learner.network, run.model_folder, background)
+            checkpoints = Checkpoints(run.checkpoints_folder, self._spec.run, team, background, self._damaged)
+            try:
+                Loop(
+                    splits, self._plan, learner, fitted, best, checkpoints, background, report, progress
+                ).run()
+            except Stopped as stop:
+                report(Status({"status": "stopped"}))
+                return stop
+        report(Status({"status": "finished"}))
+        return None
+
+    def _require_agreement(self) -> None:
+        paths = ("data.train", "data.val", "data.test")  # these may differ, where the content does not
+        own = {key: value for key, value in self._spec.computed().items() if key not in paths}
+        own |= {"the data": self._identity, "the precision": self._device.precision}
+        own |= {"run.dir, which must be on storage that all share": self._resuming}
+        first, *others = self._team.gather(own)
+        for rank, other in enumerate(others, 1):
+            if different := [key for key in first if first[key] != other.get(key)]:
+                raise InputError(
+                    f"Ranks 0 and {rank} differ in {different[0]}. Give all the same command and files."
+                )
+
+    def _require_shared_folder(self) -> None:
+        self._team.meet()
+        if not self._run.path.is_dir():
+            raise InputError(
+                f"Rank {self._team.rank} does not see {self._run}. Put it on storage that all share."
+            )
+
+    def _reopen(self, change: dict[str, Any] | None) -> Checkpoint | None:
+        def note_damage(path: Path, message: str) -> None:
+            self._damaged.append(path)
+            self._data.warnings.append(message)
+
+        checkpoint = find_latest(self._run.checkpoints_folder, self._team, note_damage)
+        step = checkpoint.progress.step if checkpoint else 0
         if checkpoint:
-            learner.load_state(checkpoint.tensors)
-            data.notes.append(f"Resuming after step {progress.step}.")
-            del checkpoint
+            self._data.notes.append(f"Resuming after step {step}.")
+        elif self._summary.get("status") == "finished":
+            raise InputError(
+                f"{self._run} is finished and has no checkpoint to go on from. To start from its best model, "
+                f"give model.name={self._run} and another run.dir. Or: {WAYS_OUT}"
+            )
+        if change:
+            changes, change = self._summary.setdefault("changes", []), {"step": step} | change
+            changes += [] if change in changes else [change]
+            self._data.notes.append(
+                f"Going on to {change['steps']:,} steps instead of {change['steps_before']:,}, "
+                "on the longer run's schedule."
+            )
+        return checkpoint
 
-        if not resuming:
-            if run.exists():
-                data.notes.append(f"Moved the earlier run to {run.move_aside()}.")
-            stack.enter_context(run.locked())
-            run.write_origin(Origin(given_keys, spec.computed(), data.digests))
+    def _choose_layout(self) -> Layout:
+        # After a shortage under torchrun, only the run's folder remembers it.
+        same = self._summary.get("hardware") == self._hardware()
+        ceiling = self._job.ceiling or (self._summary.get("memory_ceiling") if same else None)
+        layout = self._planner.choose(ceiling)
+        if not self._planner.fits(layout, ESTIMATE_TOLERANCE):
+            raise InputError(self._planner.advice(layout))
+        return layout
+
+    def _start_learner(self, layout: Layout, checkpoint: Checkpoint | None) -> tuple[Learner, Progress]:
+        if layout.sharded:
+            self._stack.enter_context(self._team.connected(self._device))
+        arguments = self._task, self._device, self._team, layout
+        try:
+            if checkpoint:
+                return starting.resume(*arguments, checkpoint), checkpoint.progress
+            learner, base = starting.begin(*arguments)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise shortage(self._planner, layout, "while building the model") from None
+        return learner, Progress(base=base)
+
+    def _open_folder(self, learner: Learner, layout: Layout) -> list[Sink]:
+        run, spec, summary = self._run, self._spec, self._summary
+        for stale in ("error", "memory_ceiling", "test", "seconds_after_best"):
+            summary.pop(stale, None)
+        summary |= {"task": spec.task, "status": "running", "data": self._identity}
+        summary |= count_parameters(learner.model) | {
+            "layout": layout._asdict(),
+            "hardware": self._hardware(),
+        }
+        libraries = {name: version(name) for name in ("stoker", "torch", "timm")}
+        summary["versions"] = {"python": platform.python_version()} | libraries
+        if self._resuming:
+            # The summary first: a finished run must not be left finished at a length that it never had.
+            run.write_summary(summary)
+            origin = run.origin.at_length_of(spec)
+        else:
+            self._claim_folder()
+            origin = Origin(given_keys(self._job.asked), spec.computed(), self._data.digests)
         run.write_spec(spec)
-        summary.pop("error", None)
-        summary |= {"task": spec.task, "status": "running", "data": identity} | count_parameters(
-            learner.model
-        )
-        sinks: list[Sink] = [
-            Records(run, summary | _environment(plan)),
+        run.write_origin(origin)
+        sinks = [
+            Records(run, summary),
             LogFile(spec.train.metric, run.log_file),
             TensorBoard(run.tensorboard_folder),
         ]
-        report = Reporter([display, *(stack.enter_context(closing(sink)) for sink in sinks)])
-        data.warnings += doubts(spec.train, plan, learner.model)
-        _introduce(report, run, spec, data, plan, summary)
-        best = BestModel(task, run.model_folder)
-        _supervise(Loop(task, data.splits, plan, learner, best, checkpoints, report, progress), report)
+        return [self._stack.enter_context(closing(sink)) for sink in sinks]
 
+    def _claim_folder(self) -> None:
+        run = self._run
+        if run.exists() and not self._job.resumes():
+            with run.locked():
+                self._data.notes.append(f"Moved the earlier run to {run.move_aside()}.")
+        self._stack.enter_context(run.locked())
+        if run.exists():
+            raise InputError(f"Another process has started a run in {run} meanwhile. Choose another run.dir.")
 
-def _supervise(loop: Loop, report: Reporter) -> None:
-    try:
-        loop.run()
-    except (Stopped, KeyboardInterrupt):
-        report(Status({"status": "stopped"}))
-        raise
-    except Exception as error:
-        report(Status({"status": "failed", "error": f"{type(error).__name__}: {error}"}))
-        if isinstance(error, torch.OutOfMemoryError):
-            raise StokerError(
-                f"Out of memory. Resume with a run.micro_batch below {loop.plan.micro_batch}."
-            ) from error
-        raise
-    report(Status({"status": "finished"}))
-
-
-def _introduce(
-    report: Reporter, run: Run, spec: Spec, data: Data, plan: Plan, summary: dict[str, Any]
-) -> None:
-    sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-    report.note(f"Run    {run}")
-    report.note(
-        f"Model  {spec.model.name}: {summary['parameters']:,} parameters, "
-        f"{summary['trainable_parameters']:,} trained"
-    )
-    report.note(f"Data   {sizes}")
-    report.note(
-        f"Plan   {wording.counted(plan.steps, 'step')} of {plan.order.batch_size} samples, "
-        f"lr {spec.train.lr:g}, {spec.train.recipe} recipe, {plan.device.precision} on {plan.device.name}"
-    )
-    for note in data.notes:
-        report.note(note)
-    for warning in data.warnings:
-        report.warn(warning)
-
-
-def _environment(plan: Plan) -> dict[str, Any]:
-    device = plan.device
-    return {
-        "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in ("stoker", "torch", "timm")},
-        "hardware": {
+    def _hardware(self) -> dict[str, Any]:
+        device: Device = self._device
+        return {
             "system": platform.platform(),
             "device": device.name,
             "memory_bytes": device.total_memory(),
             "precision": device.precision,
-            "processes": 1,
-            "micro_batch": plan.micro_batch,
-        },
-    }
+            "processes": self._team.size,
+        }
+
+    def _introduce(self, report: Reporter, layout: Layout) -> None:
+        if not self._team.leads:
+            return
+        spec, data, plan, planner = self._spec, self._data, self._plan, self._planner
+        report.note(f"Run    {self._run}")
+        report.note(
+            f"Model  {spec.model.name}: {self._summary['parameters']:,} parameters, "
+            f"{self._summary['trainable_parameters']:,} trained"
+        )
+        report.note("Data   " + ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items()))
+        report.note(
+            f"Plan   {wording.counted(plan.steps, 'step')} of {plan.order.batch_size} samples, "
+            f"lr {spec.train.lr:g}, {spec.train.recipe} recipe, "
+            f"{self._device.precision} on {self._device.name}"
+        )
+        need, room = planner.estimator.memory(layout).device, planner.hardware.memory
+        report.note(
+            f"Layout {layout.described(self._team.size)}, in up to {wording.gigabytes(need)} "
+            f"of {wording.gigabytes(room)}. {planner.reason(layout)}"
+        )
+        for note in data.notes:
+            report.note(note)
+        for warning in [*data.warnings, *doubts(spec.train, plan, planner, layout)]:
+            report.warn(warning)
+
+
+@contextmanager
+def _outcome_recorded(report: Reporter) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError):  # a full disk may be the very cause
+            report(Status(failure_fields(Failure.of(error, "Training"))))
+        raise
+
+
+@contextmanager
+def _saving(team: Team) -> Iterator[Background]:
+    """A save that is under way ends before the folder is let go, unless that needs a failed team."""
+    background = Background()
+    try:
+        yield background
+    except KeyboardInterrupt:
+        background.abandoned.set()
+        raise
+    finally:
+        background.close(wait=team.size == 1)

@@ -7,10 +7,11 @@ import numpy as np
 
 from stoker.commands.scan import earlier, require_clean
 from stoker.deploy.onnx import export_onnx
+from stoker.engine import shards
 from stoker.engine.best import read_scores
-from stoker.engine.checkpoints import Checkpoints
-from stoker.engine.learner import place, section
-from stoker.engine.plan import pass_size
+from stoker.engine.checkpoints import find_latest
+from stoker.engine.network import Network
+from stoker.engine.team import Team
 from stoker.engine.validation import validate
 from stoker.errors import InputError
 from stoker.events import Reporter
@@ -35,15 +36,16 @@ class TrainedRun:
         step = self._load_last() if checkpoint == "last" else read_scores(self._run.best_model())["step"]
         samples, device = self._validation_samples(), self._device()
         with device.session():
-            model = place(self._model, self._task, device)
+            network = Network(self._task, self._model, device, Team())
             metrics = validate(
-                self._task, model, samples, device, lambda fault: self._report.warn(f"Skipped {fault}")
+                network, samples, self._pass_size(), lambda fault: self._report.warn(f"Skipped {fault}")
             )
         return {"step": step} | metrics
 
     def predictor(self) -> Predictor:
         device = self._device()
-        return self._task.predictor(place(self._model, self._task, device), device, pass_size(self._spec))
+        network = Network(self._task, self._model, device, Team())
+        return self._task.predictor(network.model, device, self._pass_size())
 
     def export(self, out: Path, needs_samples: bool) -> dict[str, Any]:
         try:
@@ -70,15 +72,24 @@ class TrainedRun:
             self._report.warn(warning)
         return device
 
+    def _pass_size(self) -> int:
+        """By default what the run trained with, which is known to fit."""
+        if (given := self._spec.run.micro_batch) != "auto":
+            return given
+        return self._run.summary.get("layout", {}).get("micro_batch") or self._spec.train.batch_size or 1
+
     def _load_last(self) -> int:
-        checkpoint = Checkpoints(self._run.checkpoints_folder).latest(self._report.warn)
+        team = Team()
+        checkpoint = find_latest(self._run.checkpoints_folder, team, lambda _, text: self._report.warn(text))
         if checkpoint is None:
             raise InputError(
                 f"{self._run} has no checkpoint. Leave out --checkpoint to score its best model."
             )
-        self._model.load_state_dict(
-            section(checkpoint.tensors, "model") | section(checkpoint.tensors, "average")
-        )
+        tensors = self._model.state_dict()
+        # The average, where there is one, replaces the weights. Frozen ones are the best model's own.
+        for section in ("model", "average"):
+            state = {f"{section}.{name}": shards.Piece(tensor, None) for name, tensor in tensors.items()}
+            shards.read(state, checkpoint.folder, team)
         return checkpoint.progress.step
 
     def _validation_samples(self) -> Samples:

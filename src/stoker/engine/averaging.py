@@ -1,4 +1,4 @@
-"""An exponential moving average of a model's weights and buffers."""
+"""An exponential moving average of a model's trained weights and its buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,21 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from stoker.engine.sharding import local
+from stoker.engine.weights import frozen_names
+
 
 class WeightAverage:
+    """Each process averages its own part."""
+
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._decay = decay
-        state = model.state_dict() if decay else {}
-        self._live = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
+        state, frozen = model.state_dict() if decay else {}, set(frozen_names(model))
+        self._live = {
+            name: local(tensor)
+            for name, tensor in state.items()
+            if tensor.is_floating_point() and name not in frozen
+        }
         self.tensors: dict[str, Tensor] = {
             name: tensor.to(torch.float32, copy=True) for name, tensor in self._live.items()
         }

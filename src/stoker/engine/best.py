@@ -4,25 +4,14 @@ import json
 import math
 from pathlib import Path
 
-import torch
-from torch import Tensor, nn
-
-from stoker.errors import InputError, StokerError
+from stoker.engine.background import Background
+from stoker.engine.network import Network
+from stoker.engine.weights import collect, fill, require_finite, spilled
+from stoker.errors import InputError
 from stoker.files import to_json, whole_folder, write_folder
-from stoker.tasks.protocol import Metrics, Task
+from stoker.tasks.protocol import Metrics
 
 SCORES = "metrics.json"
-
-
-def portable(tensors: dict[str, Tensor], step: int) -> dict[str, Tensor]:
-    """Tensors as a safetensors file takes them."""
-    if not all(
-        bool(torch.isfinite(tensor).all()) for tensor in tensors.values() if tensor.is_floating_point()
-    ):
-        raise StokerError(
-            f"The weights are not finite after step {step}, and were not saved. Lower train.lr."
-        )
-    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
 def read_scores(folder: Path) -> Metrics:
@@ -36,25 +25,38 @@ def read_scores(folder: Path) -> Metrics:
 
 
 class BestModel:
-    def __init__(self, task: Task, folder: Path) -> None:
-        self._task, self._folder = task, folder
-        found = whole_folder(folder)
-        self.scores = read_scores(found.rename(folder)) if found else None
+    def __init__(self, network: Network, folder: Path, background: Background) -> None:
+        self._network, self._task, self._folder, self._background = network, network.task, folder, background
+        self.scores = network.team.from_leader(self._earlier_scores)
 
-    def offer(self, model: nn.Module, step: int, metrics: Metrics) -> None:
+    def offer(self, step: int, metrics: Metrics) -> None:
         """Without metrics, the latest model is the best. One whose outputs overflow never is."""
         if any(isinstance(value, float) and not math.isfinite(value) for value in metrics.values()):
             return
         if metrics and self.scores and self._rank(metrics) <= self._rank(self.scores):
             return
-        scores = {"step": step} | metrics
-        with write_folder(self._folder) as draft:
-            self._task.save_model(portable(model.state_dict(), step), draft)
-            (draft / SCORES).write_text(to_json(scores), encoding="utf-8")
+        require_finite(self._network, step)
+        self._background.finish()  # or copies would pile up behind a slow disk
+        weights, scores = collect(self._network), {"step": step} | metrics
         self.scores = scores
 
-    def load(self) -> nn.Module:
-        return self._task.load_model(self._folder)
+        def write() -> None:
+            with write_folder(self._folder) as draft:
+                self._task.save_model(weights, draft)
+                (draft / SCORES).write_text(to_json(scores), encoding="utf-8")
+
+        if self._network.team.leads:
+            self._background.submit(write)
+
+    def restore(self) -> None:
+        """Puts the best weights back into the network."""
+        self._background.finish()
+        weights = spilled(lambda: self._task.load_model(self._folder)) if self._network.team.leads else {}
+        fill(self._network, weights, list(self._network.model.state_dict()))
+
+    def _earlier_scores(self) -> Metrics | None:
+        found = whole_folder(self._folder)
+        return read_scores(found.rename(self._folder)) if found else None
 
     def _rank(self, metrics: Metrics) -> tuple[float, ...]:
         """Higher is better. The loss breaks ties, which are common on a small set."""

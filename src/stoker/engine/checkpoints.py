@@ -1,26 +1,31 @@
-"""Checkpoints: whole or absent, verified when read, and free of pickles."""
+"""Checkpoints: whole or absent, written beside training, verified when read, and free of pickles."""
 
 import json
 import shutil
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
-from stoker.engine.best import portable
+from stoker.engine import shards
+from stoker.engine.background import Background
+from stoker.engine.shards import State
+from stoker.engine.team import Team
 from stoker.errors import InputError
-from stoker.files import checksum, write_folder
+from stoker.files import checksum, draft_of, write_folder
+from stoker.spec import RunSection
 
 FORMAT = 1
-TENSORS, MANIFEST = "state.safetensors", "checkpoint.json"
-KEPT = 2
+MANIFEST = "checkpoint.json"
 AUTO_SECONDS = 60
-AUTO_TIME_SHARE = 0.02  # of the run, at most, goes into saving
+AUTO_STALL_SHARE = 0.01  # of the run, at most, waits for saves
+AUTO_WRITING_SHARE = 0.1  # and this much has one going on beside it
+WARNING_SECONDS = 15  # before a save, its buffers are made
 
 
 @dataclass
@@ -31,64 +36,132 @@ class Progress:
     samples: int = 0
     step_seconds: float = 0.0
     seconds: float = 0.0  # with validation and saving
+    checkpoint_seconds: float = 0.0  # that training waited for saves
     peak_memory_bytes: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     skipped_files: list[str] = field(default_factory=list)
     validated: list[tuple[int, float]] = field(default_factory=list)  # step, seconds
+    # If the frozen weights are left out: their model's `name` and `revision`, and their `checksum`.
+    base: dict[str, Any] | None = None
 
 
 class Checkpoint(NamedTuple):
+    folder: Path
     progress: Progress
-    tensors: dict[str, Tensor]
+
+
+def find_latest(folder: Path, team: Team, damaged: Callable[[Path, str], None]) -> Checkpoint | None:
+    """The newest one that is whole. The processes divide the reading among them."""
+    for name in team.from_leader(lambda: [path.name for path in _newest_first(folder)]):
+        cause = None
+        try:
+            progress = _verify(folder / name, team)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = str(error)
+        if not (causes := list(filter(None, team.gather(cause)))):
+            return Checkpoint(folder / name, progress)
+        damaged(folder / name, f"Checkpoint {name} is damaged and is not used: {causes[0]}")
+    return None
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, every: int | Literal["auto"] = "auto") -> None:
-        self._folder, self._every = folder, every
+    """Saves a run's checkpoints. `unusable` ones go as soon as there is a newer good one."""
+
+    def __init__(
+        self, folder: Path, run: RunSection, team: Team, background: Background, unusable: list[Path]
+    ) -> None:
+        self._folder, self._run, self._team, self._background = folder, run, team, background
+        self._unusable = set(unusable)
         self._due_at = time.monotonic() + AUTO_SECONDS
+        self._buffers: State = {}
+        self._job: Future[None] | None = None
 
     def due(self, step: int) -> bool:
-        return time.monotonic() >= self._due_at if self._every == "auto" else step % self._every == 0
+        """The first process's answer is the one that counts."""
+        every = self._run.checkpoint_every
+        return time.monotonic() >= self._due_at if every == "auto" else step % every == 0
 
-    def save(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
-        began = time.monotonic()
-        path = self._folder / f"step-{progress.step:08d}"
-        with write_folder(path) as draft:
-            save_file(portable(tensors, progress.step), draft / TENSORS)
-            content = {"progress": asdict(progress), "files": {TENSORS: checksum(draft / TENSORS)}}
+    def prepare(self, steps: int, state: Callable[[], State]) -> None:
+        """Makes the buffers in the background, once it is clear that a run of `steps` will need them."""
+        every = self._run.checkpoint_every
+        is_coming = time.monotonic() >= self._due_at - WARNING_SECONDS if every == "auto" else every < steps
+        if is_coming and self._job is None:
+            live = self._own(state())
+            self._job = self._background.submit(lambda: self._buffers.update(shards.host_buffers(live)))
+
+    def save(self, progress: Progress, state: State, goes_on: bool) -> None:
+        """If training goes on, it waits only for a copy in memory. Otherwise nothing is copied."""
+        began, content, state = time.monotonic(), asdict(progress), self._own(state)
+        if goes_on:
+            if self._job:
+                self._job.result()
+            self._buffers = self._buffers or shards.host_buffers(state)
+            shards.copy_into(self._buffers, state)
+            state = self._buffers
+        stall, self._due_at = time.monotonic() - began, float("inf")
+
+        def write() -> None:
+            self._write(content, state)
+            now = time.monotonic()
+            pause = max(AUTO_SECONDS, stall / AUTO_STALL_SHARE, (now - began) / AUTO_WRITING_SHARE)
+            self._due_at = began + pause
+
+        self._job = self._background.submit(write)
+
+    def _own(self, state: State) -> State:
+        """This process's rows, and its turns among the tensors that all hold whole."""
+        whole = [name for name, piece in state.items() if piece.shape is None]
+        whole.sort(key=lambda name: state[name].values.nbytes)
+        others = set(whole) - set(whole[self._team.rank :: self._team.size])
+        return {name: piece for name, piece in state.items() if name not in others}
+
+    def _write(self, progress: dict[str, Any], state: State) -> None:
+        team, path = self._team, self._folder / f"step-{progress['step']:08d}"
+        with write_folder(path) if team.leads else nullcontext(draft_of(path)) as draft:
+            team.gather("the folder is there", team.saving)
+            own = shards.write(state, draft, team, self._after_file)
+            files = {name: value for part in team.gather(own, team.saving) for name, value in part.items()}
+            if not team.leads:
+                return
+            content = {"progress": progress, "files": files}
             manifest = {"format": FORMAT, "checksum": _digest(content)} | content
             (draft / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-        # Any later one was damaged, or the run would have resumed from it.
-        kept = [other for other in self._newest_first() if other <= path][:KEPT]
-        for other in [*self._folder.glob(".step-*"), *self._newest_first()]:
-            if other not in kept:
-                shutil.rmtree(other, ignore_errors=True)
-        now = time.monotonic()
-        self._due_at = now + max(AUTO_SECONDS, (now - began) / AUTO_TIME_SHARE)
+        self._unusable.discard(path)
+        usable = [other for other in _newest_first(self._folder) if other not in self._unusable]
+        for other in [*usable[self._run.keep_checkpoints :], *self._unusable]:
+            # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
+            shutil.rmtree(draft_of(other), ignore_errors=True)
+            other.rename(draft_of(other))
+        self._unusable.clear()
+        for leftover in self._folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
-    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        for path in self._newest_first():
-            try:
-                return _read(path)
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                warn(f"Checkpoint {path.name} is damaged and is not used: {error}")
-        return None
+    def _after_file(self) -> None:
+        self._team.pulse.beat()
+        if self._background.abandoned.is_set():
+            raise InterruptedError
 
-    def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("step-" + "[0-9]" * 8), reverse=True)
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-" + "[0-9]" * 8), reverse=True)
 
 
 def _digest(content: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def _read(path: Path) -> Checkpoint:
+def _verify(path: Path, team: Team) -> Progress:
     manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
     if manifest["format"] > FORMAT:
         raise InputError(f"{path} has format {manifest['format']}, from a newer stoker. Upgrade to open it.")
     if manifest["checksum"] != _digest({key: manifest[key] for key in ("progress", "files")}):
         raise ValueError(f"{MANIFEST} does not match its checksum")
-    if manifest["files"][TENSORS] != checksum(path / TENSORS):
-        raise ValueError(f"{TENSORS} does not match its checksum")
-    return Checkpoint(Progress(**manifest["progress"]), load_file(path / TENSORS))
+    present = {file.name for file in path.iterdir() if file.name.endswith(".safetensors")}
+    if odd := sorted(present ^ manifest["files"].keys()):
+        raise ValueError(f"{odd[0]} is {'not part of it' if odd[0] in present else 'missing'}")
+    for name in sorted(present)[team.rank :: team.size]:
+        if manifest["files"][name] != checksum(path / name):
+            raise ValueError(f"{name} does not match its checksum")
+        team.pulse.beat()
+    return Progress(**manifest["progress"])

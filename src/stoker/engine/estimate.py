@@ -1,72 +1,157 @@
-"""Estimates a run's memory and time from shapes alone: the model lives on the meta device."""
+"""The memory and the time that a layout takes on some hardware."""
 
+import math
 import time
-from typing import Any
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
-import psutil
 import torch
-from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from stoker.engine.loading import divide
-from stoker.engine.pace import Workload
-from stoker.engine.plan import Plan
+from stoker.engine.footprint import Footprint
+from stoker.engine.plan import Layout
 from stoker.hardware import DTYPES, Device
 from stoker.spec import TrainSection
-from stoker.tasks.protocol import Samples, Step, Task
-
-# The share of its matrix-product rate that a device keeps up over a whole step.
-EFFICIENCY = {"cpu": 0.6, "cuda": 0.3, "mps": 0.3}
-# The backward pass holds gradients beside the saved activations, and allocators leave gaps.
-ACTIVATION_OVERHEAD = 1.5
 
 
-def estimate(task: Task, model: nn.Module, samples: Samples, plan: Plan) -> dict[str, Any]:
-    device = plan.device
-    # The first batch is a full one, and the last step is the costliest.
-    step = Step(plan.steps, plan.steps)
-    batch = samples.batch(divide(samples.units(plan.order.indices(1), step), plan.micro_batch)[0], step)
-    state = sum(_bytes_per_element(weight, task.spec.train) * weight.numel() for weight in model.parameters())
-    weights = {id(weight.untyped_storage()) for weight in model.parameters()}
-    saved = {}
+class Speeds(NamedTuple):
+    """Typical of a kind of device. They are fixed, so that a run gets the same plan each time it starts."""
 
-    def keep(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if id(storage) not in weights:
-            # Autocast does not act on the meta device, so everything here is fp32.
-            narrowing = 4 // device.dtype.itemsize if tensor.is_floating_point() else 1
-            saved[id(storage)] = storage, storage.nbytes() // narrowing
-        return tensor
-
-    with FlopCounterMode(display=False) as counter:
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
-            terms = task.loss(model.train(batch.samples > 1), batch.on(torch.device("meta")))
-        torch.stack(list(terms.values())).sum().backward()
-    step_flops = counter.get_total_flops() * plan.order.batch_size / max(1, batch.samples)
-
-    workload = Workload(plan, samples)
-    steps = workload.after(0) + workload.validation * plan.validations_after(0)
-    rate = _matrix_product_rate(device) * EFFICIENCY[device.place.type]
-    program = psutil.Process().memory_info().rss if device.place.type == "cpu" else 0
-    activations = ACTIVATION_OVERHEAD * sum(size for _, size in saved.values())
-    return {"memory_bytes": int(program + state + activations), "seconds": step_flops * steps / rate}
+    products: float  # operations a second in a large matrix product
+    efficiency: float  # the share of that rate that a pass keeps up
+    memory: float  # bytes a second
+    call: float  # seconds for any one operation, forward and backward
+    link: float  # bytes a second between processes
+    host_update: float = 1e9  # parameters a second in an offloaded optimizer
+    host_link: float = 12e9
 
 
-def _bytes_per_element(weight: Tensor, train: TrainSection) -> int:
-    """For the weight, its gradient, the optimizer's states and the average."""
-    average = 4 if train.average else 0
-    if not weight.requires_grad:
-        return weight.element_size() + average
-    states = 4 if train.optimizer == "sgd" else 8
-    if train.optimizer == "anyprecision":
-        states = DTYPES[train.momentum_dtype].itemsize + DTYPES[train.variance_dtype].itemsize
-        if train.weight_dtype == "bf16":
-            return 4 + states + 2 * train.kahan + average
-    return 8 + states + average
+SPEEDS = {
+    "cpu": Speeds(1e12, 0.6, 30e9, 30e-6, 1e9),
+    "cuda": Speeds(125e12, 0.4, 600e9, 30e-6, 12e9),
+    "mps": Speeds(5e12, 0.3, 200e9, 60e-6, 1e9),
+}
+# Python, torch and its libraries on a host; kernels' workspaces on a GPU.
+PROGRAM_BYTES = {"cpu": 0.85e9, "cuda": 0.1e9, "mps": 0.3e9}
+GAPS = {"cpu": 1.2, "cuda": 1.0, "mps": 1.1}  # an allocator's, between the tensors that come and go
+LIVE_ACTIVATIONS = 3  # of the widest kind, beside the kept ones
+SHARDING_OVERHEAD = {"ddp": 1.0, "zero2": 1.1, "fsdp": 1.15}
 
 
-def _matrix_product_rate(device: Device) -> float:
-    size = 1024 if device.place.type == "cpu" else 4096
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    processes: int
+    memory: float  # both are per process
+    host_memory: float
+
+    @property
+    def kind(self) -> str:
+        return self.device.place.type
+
+
+class Memory(NamedTuple):
+    """Of the first process, which needs the most."""
+
+    device: int
+    host: int  # beside a GPU
+
+
+class Estimator:
+    """`share` is the most samples that one process gets in a step."""
+
+    def __init__(self, footprint: Footprint, train: TrainSection, hardware: Hardware, share: int) -> None:
+        self.footprint, self.hardware, self.share = footprint, hardware, share
+        self._train, blocks = train, footprint.blocks
+        self._parts = [*blocks, footprint.rest]
+        # By the number of blocks that are recomputed.
+        self._freed = [0, *accumulate(max(0, cost.kept - cost.entering) for cost in blocks)]
+        self._freed_weights = [0, *accumulate(cost.kept_weights for cost in blocks)]
+        self._revived = [0, *accumulate((cost.kept for cost in blocks), max)]
+        self._repeated = [0, *accumulate(cost.forward for cost in blocks)]
+        self._kept = sum(cost.kept for cost in self._parts)
+        self._kept_weights = sum(cost.kept_weights for cost in self._parts)
+        self._operations = sum(cost.forward + cost.backward for cost in self._parts)
+        self._calls = sum(cost.calls for cost in self._parts)
+
+    def passes(self, layout: Layout) -> int:
+        return math.ceil(self.share / layout.micro_batch)
+
+    def memory(self, layout: Layout, saves_midway: bool = True) -> Memory:
+        kind, processes = self.hardware.kind, self.hardware.processes
+        state = gradients = offloaded = copies = 0.0
+        for (shardable, trained), count in self.footprint.weights.items():
+            weight, others = self._bytes_per_weight(shardable, trained)
+            own = count / processes if shardable and layout.sharded else count
+            if shardable and layout.offload == "optimizer" and kind == "cuda":
+                offloaded += own * (weight + others + weight * trained)
+            else:
+                state += own * (weight + others)
+                gradients += own * weight * trained
+            # A checkpoint's buffers, and the best model on its way to the disk.
+            copies += count / processes * (weight + others) * trained * saves_midway
+        best_model = 4 * sum(self.footprint.weights.values())
+
+        samples, blocks = min(layout.micro_batch, self.share), layout.recompute
+        per_sample = self._kept - self._freed[blocks] + self._revived[blocks]
+        working = samples * (per_sample + LIVE_ACTIVATIONS * self.footprint.widest)
+        if layout.sharded:
+            working += self._gathered(layout)
+        else:
+            working += self._kept_weights - self._freed_weights[blocks]
+        has_buckets, accumulates = processes > 1 and not layout.sharded, self.passes(layout) > 1
+        state += gradients * has_buckets
+        if accumulates:
+            working += gradients
+        elif not has_buckets:  # they grow as the activations go
+            working = max(working, gradients) + min(working, gradients) / 4
+
+        if kind == "cuda":
+            host = PROGRAM_BYTES["cpu"] + offloaded + copies + best_model * (not layout.sharded)
+            return Memory(int(PROGRAM_BYTES[kind] + state + working * GAPS[kind]), int(host))
+        # The best model's copy takes the heap's room between two steps.
+        working = working + best_model if layout.sharded else max(working, best_model)
+        return Memory(int(PROGRAM_BYTES[kind] + state + copies + working * GAPS[kind]), 0)
+
+    def step_seconds(self, layout: Layout, products: float | None = None) -> float:
+        """`products` is the device's measured rate, in place of a typical one."""
+        speeds, processes = SPEEDS[self.hardware.kind], self.hardware.processes
+        passes, weights = self.passes(layout), self.footprint.weights
+        total, trained = sum(weights.values()), sum(count for (_, on), count in weights.items() if on)
+        operations = self.share * (self._operations + self._repeated[layout.recompute])
+        seconds = operations / ((products or speeds.products) * speeds.efficiency)
+        seconds += passes * (self._calls * speeds.call + (6 * total + 12 * trained) / speeds.memory)
+
+        gathers = {"ddp": 0, "zero2": 1, "fsdp": 2 * passes}[layout.strategy]
+        traffic = 4 * (gathers * total + trained * (passes if layout.sharded else 2))
+        seconds += traffic * (processes - 1) / processes / speeds.link
+        if layout.offload == "optimizer":
+            seconds += (traffic / speeds.host_link + trained / speeds.host_update) / processes
+        else:
+            seconds += 32 * trained / speeds.memory
+        return seconds * SHARDING_OVERHEAD[layout.strategy]
+
+    def _gathered(self, layout: Layout) -> float:
+        """The whole weights on the device, and the buffers that one block's collectives go through."""
+        narrow, blocks = self.hardware.device.dtype.itemsize, self.footprint.block_weights
+        total = sum(count for (shardable, _), count in self.footprint.weights.items() if shardable)
+        rest, largest = total - sum(blocks), max(blocks, default=0)
+        whole = total if layout.strategy == "zero2" else rest + min(sum(blocks), 2 * largest)
+        return whole * narrow + max(largest, rest) * (2 * narrow + 8)
+
+    def _bytes_per_weight(self, is_matrix: bool, trained: bool) -> tuple[int, int]:
+        """For the weight itself; for the optimizer's states and the average."""
+        train = self._train
+        weight = 2 if is_matrix and train.weight_dtype == "bf16" else 4
+        states = 4 if train.optimizer == "sgd" else 8
+        if train.optimizer == "anyprecision":
+            states = DTYPES[train.momentum_dtype].itemsize + DTYPES[train.variance_dtype].itemsize
+            states += 2 * (train.kahan and weight == 2)
+        return weight, (states + 4 * bool(train.average)) * trained
+
+
+def matrix_product_rate(device: Device) -> float:
+    size = 1024 if device.place.type == "cpu" else 8192
     matrix = torch.ones(size, size, dtype=device.dtype, device=device.place)
     fastest = float("inf")
     for _ in range(4):

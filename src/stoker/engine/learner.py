@@ -1,4 +1,4 @@
-"""A model with all that changes as it trains, and one optimizer step on it."""
+"""A network with all that changes as it trains, and one optimizer step on it."""
 
 import math
 from collections import Counter
@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.distributed.tensor import DTensor
 
 from stoker.engine.averaging import WeightAverage
-from stoker.engine.optimizers import build_optimizer, narrow_weights, parameter_groups
+from stoker.engine.network import Network
+from stoker.engine.optimizers import LossScale, allocate_state, build_optimizer, parameter_groups
 from stoker.engine.schedule import rate_factor
-from stoker.hardware import Device
+from stoker.engine.sharding import local
+from stoker.engine.shards import Piece
+from stoker.errors import Fault
 from stoker.seeding import Stream, torch_seed
-from stoker.tasks.protocol import Batch, Step, Task
+from stoker.tasks.protocol import Batch, Step
 
 
 class Update(NamedTuple):
@@ -22,6 +25,7 @@ class Update(NamedTuple):
     grad_norm: float
     samples: int
     applied: bool
+    faults: list[Fault]
 
 
 def count_parameters(model: nn.Module) -> dict[str, int]:
@@ -31,105 +35,121 @@ def count_parameters(model: nn.Module) -> dict[str, int]:
     }
 
 
-def place(model: nn.Module, task: Task, device: Device) -> nn.Module:
-    model.to(device.place)
-    task.tune(model, device)
-    return model
-
-
 class Learner:
-    def __init__(self, task: Task, model: nn.Module, device: Device) -> None:
-        self._task, self._train, self._device = task, task.spec.train, device
-        narrow_weights(model, self._train)
-        self.model = place(model, task, device)
-        layers = task.layers(model)
-        self._optimizer = build_optimizer(parameter_groups(model, layers, self._train), self._train)
-        self._scaler = torch.amp.GradScaler(device.place.type, enabled=device.precision == "fp16")
-        self.average = WeightAverage(model, self._train.average)
+    """The optimizer works on plain tensors: this process's part of each weight, wherever that lies."""
 
-        self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-        self._frozen_norms = [norm for norm in self._norms if norm.affine and not norm.weight.requires_grad]
-        self._statistics = [buffer for norm in self._norms for buffer in norm.buffers()]
+    def __init__(self, network: Network) -> None:
+        self.network, self.model = network, network.model
+        self._train, self._team = network.task.spec.train, network.team
+        self._trainable = {
+            name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
+        }
+        self._parts = {weight: local(weight) for weight in self._trainable.values()}
+        groups = parameter_groups(self.model, network.task.layers(self.model), self._train)
+        for group in groups:
+            group["params"] = [self._parts[weight] for weight in group["params"]]
+        self._optimizer = build_optimizer(groups, self._train)
+        allocate_state(self._optimizer)
+        self._scale = LossScale(enabled=network.device.precision == "fp16")
+        self.average = WeightAverage(self.model, self._train.average)
+        self.is_torn = False  # by an error in the middle of an update
 
     def step(self, step: Step, passes: list[Batch]) -> Update:
-        """One update from all the passes. If it would not be finite, the model is left as it was."""
+        """One update from all processes' passes. If it would not be finite, the model is left as it was."""
         factor = rate_factor(self._train, step)
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
-        torch.manual_seed(torch_seed(self._train.seed, Stream.DROPOUT, step.number))
         lr = (self._train.lr or 0) * factor
+        # Other ranks get other masks, or a step's samples would share theirs.
+        position = (step.number, self._team.rank) if self._team.rank else (step.number,)
+        torch.manual_seed(torch_seed(self._train.seed, Stream.DROPOUT, *position))
 
-        passes = [batch for batch in passes if batch.samples]
-        if not passes:
-            return Update(math.nan, lr, math.nan, 0, applied=False)
-        statistics = [buffer.clone() for buffer in self._statistics]
-        loss = self._accumulate(passes)
-        self._scaler.unscale_(self._optimizer)
-        gradients = [weight.grad for weight in self._trainable.values() if weight.grad is not None]
-        norm = nn.utils.get_total_norm(gradients).float()
+        sizes, counts, faults = self._count(passes)
+        if not any(sizes):
+            return Update(math.nan, lr, math.nan, 0, False, faults)
+        statistics, applied = _copies(self.network.statistics), False
+        try:
+            scale = self._scale.value
+            weights = {name: scale / (count or 1) for name, count in counts.items()}
+            loss, norm = (value / scale for value in self._measure(self._accumulate(passes, sizes, weights)))
+            if math.isfinite(loss) and math.isfinite(norm):
+                clipping = self._train.clip / (norm + 1e-6) if 0 < self._train.clip < norm else 1
+                self._apply(clipping / scale, step.number)
+                applied = True
+            self._scale.update(applied)
+        finally:
+            self._clear(None if applied else statistics)
+        return Update(loss, lr, norm, sum(sizes), applied, faults)
 
-        loss_value, norm_value = torch.stack([loss, norm]).tolist()
-        applied = math.isfinite(loss_value) and math.isfinite(norm_value)
-        if applied:
-            if 0 < self._train.clip < norm_value:
-                nn.utils.clip_grads_with_norm_(self._trainable.values(), self._train.clip, norm)
-            self._optimizer.step()
-            self.average.update(step.number)
-        else:
-            for buffer, before in zip(self._statistics, statistics, strict=True):
-                buffer.copy_(before)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        return Update(loss_value, lr, norm_value, sum(batch.samples for batch in passes), applied)
+    def probe(self, batch: Batch, accumulates: bool) -> None:
+        """Takes the memory of a step on this batch, and leaves no trace."""
+        statistics, passes = _copies(self.network.statistics), [batch] * (1 + accumulates)
+        try:
+            self._accumulate(passes, [batch.samples * self._team.size] * len(passes), {})
+        finally:
+            self._clear(statistics)
 
-    def _accumulate(self, passes: list[Batch]) -> Tensor:
-        counts: Counter[str] = Counter()
-        for batch in passes:
-            counts.update(batch.counts)
-        total = torch.zeros((), device=self._device.place)
-        for batch in passes:
-            self.model.train()
-            # One sample has no statistics worth using.
-            for norm in self._norms if batch.samples == 1 else self._frozen_norms:
-                norm.eval()
-            with self._device.autocast():
-                terms = self._task.loss(self.model, batch.on(self._device.place))
-            loss = torch.stack([term / (counts[name] or 1) for name, term in terms.items()]).sum()
-            self._scaler.scale(loss).backward()
-            total += loss.detach()
-        return total
+    def _count(self, passes: list[Batch]) -> tuple[list[int], Counter[str], list[Fault]]:
+        """Over all processes: each pass's samples, each loss term's denominator, and what was unreadable."""
+        sizes, counts, faults = [0] * len(passes), Counter[str](), []
+        for accounts in self._team.gather([(batch.samples, batch.counts, batch.skipped) for batch in passes]):
+            for number, (samples, own_counts, skipped) in enumerate(accounts):
+                sizes[number] += samples
+                counts.update(own_counts)
+                faults += skipped
+        return sizes, counts, faults
 
-    def state(self) -> dict[str, Tensor]:
-        """Every tensor goes by its parameter's name, so the state outlives any grouping or layout."""
-        state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        state |= {f"average.{name}": tensor for name, tensor in self.average.tensors.items()}
+    def _accumulate(self, passes: list[Batch], sizes: list[int], weights: dict[str, float]) -> Tensor:
+        work = [(batch, size) for batch, size in zip(passes, sizes, strict=True) if size]
+        losses = [
+            self.network.backward(batch, weights, size, is_last=number == len(work))
+            for number, (batch, size) in enumerate(work, 1)
+        ]
+        self.network.share_whole_gradients()
+        return torch.stack(losses).sum()
+
+    def _measure(self, loss: Tensor) -> tuple[float, float]:
+        """The step's loss and gradient norm, the same on every process."""
+        own = []
+        for weight, part in self._parts.items():
+            if weight.grad is not None:
+                part.grad = local(weight.grad)
+                if isinstance(weight, DTensor) or self._team.leads:
+                    own.append(part.grad)
+        norm = nn.utils.get_total_norm(own).to(loss)
+        own_loss, own_norm = torch.stack([loss, norm]).tolist()
+        total, squares = self._team.add_up(own_loss, own_norm**2)
+        return total, math.sqrt(squares)
+
+    def _apply(self, factor: float, step: int) -> None:
+        self.is_torn = True
+        if factor != 1:
+            gradients = [part.grad for part in self._parts.values() if part.grad is not None]
+            torch._foreach_mul_(gradients, factor)
+        self._optimizer.step()
+        self.average.update(step)
+        self.is_torn = False
+
+    def _clear(self, statistics: list[Tensor] | None) -> None:
+        for weight, part in self._parts.items():
+            weight.grad = part.grad = None
+        if statistics:
+            torch._foreach_copy_(self.network.statistics, statistics)
+
+    def state(self) -> dict[str, Piece]:
+        """The live tensors, by their parameter's name, so the state outlives any grouping or layout."""
+        tensors = self.model.state_dict()
+        state = {f"model.{name}": Piece.of(tensor, local(tensor)) for name, tensor in tensors.items()}
+        for name, part in self.average.tensors.items():
+            state[f"average.{name}"] = Piece.of(tensors[name], part)
         for name, weight in self._trainable.items():
-            for key, tensor in self._optimizer.state.get(weight, {}).items():
-                state[f"optimizer.{name}.{key}"] = tensor
-        if scaler := self._scaler.state_dict():
-            state["scaler.scale"] = torch.tensor(scaler["scale"])
-            state["scaler.clean_steps"] = torch.tensor(scaler["_growth_tracker"])
-        return state
-
-    def load_state(self, state: dict[str, Tensor]) -> None:
-        self.model.load_state_dict(section(state, "model"))
-        for name, tensor in self.average.tensors.items():
-            tensor.copy_(state[f"average.{name}"])
-        # Optimizer.load_state_dict would cast each state to its parameter's type.
-        for path, tensor in section(state, "optimizer").items():
-            name, _, key = path.rpartition(".")
-            weight = self._trainable[name]
-            if key == "step":
-                restored = tensor.to(weight.device if tensor.is_floating_point() else "cpu", copy=True)
-            else:  # fused kernels need their parameter's layout
-                restored = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
-            self._optimizer.state[weight][key] = restored
-        if self._scaler.is_enabled() and (saved := section(state, "scaler")):
-            position = {"scale": float(saved["scale"]), "_growth_tracker": int(saved["clean_steps"])}
-            self._scaler.load_state_dict(self._scaler.state_dict() | position)
+            for key, part in self._optimizer.state[self._parts[weight]].items():
+                state[f"optimizer.{name}.{key}"] = Piece.of(part if key == "step" else weight, part)
+        return state | {f"scaler.{key}": Piece(tensor, None) for key, tensor in self._scale.state.items()}
 
 
-def section(state: dict[str, Tensor], name: str) -> dict[str, Tensor]:
-    prefix = f"{name}."
-    return {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    if copies:
+        torch._foreach_copy_(copies, tensors)
+    return copies

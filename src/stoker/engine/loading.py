@@ -1,49 +1,93 @@
-"""Turns steps into batches, in this process or ahead of time in workers."""
+"""Turns steps into one process's batches, here or ahead of time in workers."""
 
 import math
+import os
 import signal
 import sys
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from stoker.engine.plan import Plan
-from stoker.engine.signals import STOP_SIGNALS
+from stoker.engine.signals import STOP_SIGNALS, exit_with
 from stoker.hardware import Device
 from stoker.tasks.protocol import Batch, Samples, Step, Unit
 
 
-def divide(units: Sequence[Unit], micro_batch: int) -> list[Sequence[Unit]]:
-    """The fewest even passes of at most `micro_batch` samples. A unit is never split."""
-    units_per_pass = max(1, micro_batch // max(len(unit.indices) for unit in units))
-    parts = np.array_split(np.arange(len(units)), math.ceil(len(units) / units_per_pass))
-    return [units[part[0] : part[-1] + 1] for part in parts]
+class Share(NamedTuple):
+    """One process's part of the work."""
+
+    micro_batch: int
+    rank: int = 0
+    processes: int = 1
+
+
+def _even_part(items: Any, number: int, parts: int) -> Any:
+    size, longer = divmod(len(items), parts)
+    start = number * size + min(number, longer)
+    return items[start : start + size + (number < longer)]
+
+
+def divide(units: Sequence[Unit], share: Share) -> list[Sequence[Unit]]:
+    """The fewest even passes within the micro-batch, equally many for each process. No unit is split."""
+    units_per_pass = max(1, share.micro_batch // max(len(unit.indices) for unit in units))
+    passes = math.ceil(math.ceil(len(units) / share.processes) / units_per_pass)
+    own = _even_part(units, share.rank, share.processes)
+    return [_even_part(own, number, passes) for number in range(passes)]
+
+
+def _batch_or_filler(
+    samples: Samples, units: Sequence[Unit], spares: Iterable[Unit], step: Step | None
+) -> Batch:
+    """A process with nothing to do still joins the others' collectives, on a unit that counts for nothing."""
+    batch = samples.batch(units, step) if units else Batch({}, 0)
+    if batch.samples:
+        return batch
+    fillers = (samples.batch([unit], step).tensors for unit in spares)
+    return Batch(next(filter(None, fillers), {}), 0, skipped=batch.skipped)
 
 
 class TrainingPasses(Dataset[list[Batch]]):
     """The passes of a step, by its number."""
 
-    def __init__(self, samples: Samples, plan: Plan) -> None:
-        self._samples, self._plan = samples, plan
+    def __init__(self, samples: Samples, plan: Plan, share: Share) -> None:
+        self._samples, self._plan, self._share = samples, plan, share
 
     def __getitem__(self, number: int) -> list[Batch]:
         step = Step(number, self._plan.steps)
         units = self._samples.units(self._plan.order.indices(number), step)
-        return [self._samples.batch(part, step) for part in divide(units, self._plan.micro_batch)]
+        spares = units if self._share.processes > 1 else []
+        return [_batch_or_filler(self._samples, part, spares, step) for part in divide(units, self._share)]
+
+
+def largest_pass(samples: Samples, plan: Plan, micro_batch: int) -> Batch:
+    step = Step(plan.steps, plan.steps)
+    units = samples.units(samples.largest(plan.order.batch_size), step)
+    units_per_pass = max(1, micro_batch // max(len(unit.indices) for unit in units))
+    return _batch_or_filler(samples, units[:units_per_pass], units, step)
 
 
 class ValidationPasses(Dataset[Batch]):
-    """The pass that starts at a sample."""
+    """The passes over a process's stretch of a split."""
 
-    def __init__(self, samples: Samples, size: int) -> None:
-        self._samples, self._size = samples, size
+    def __init__(self, samples: Samples, share: Share) -> None:
+        self._samples, self._share = samples, share
+        self._own = _even_part(range(len(samples)), share.rank, share.processes)
 
-    def __getitem__(self, start: int) -> Batch:
-        indices = np.arange(start, min(start + self._size, len(self._samples)))
-        return self._samples.batch(self._samples.units(indices, None), None)
+    def __len__(self) -> int:
+        return math.ceil(math.ceil(len(self._samples) / self._share.processes) / self._share.micro_batch)
+
+    def __getitem__(self, number: int) -> Batch:
+        samples, size = self._samples, self._share.micro_batch
+        indices = self._own[number * size : (number + 1) * size]
+        units = samples.units(np.array(indices), None) if indices else []
+        others = range(len(samples) if self._share.processes > 1 else 0)
+        spares = (samples.units(np.array([index]), None)[0] for index in others)
+        return _batch_or_filler(samples, units, spares, None)
 
 
 def load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Generator[Any, None, None]:
@@ -54,7 +98,7 @@ def load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Ge
         sampler=keys,
         num_workers=workers,
         pin_memory=device.place.type == "cuda",
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=partial(_start_worker, os.getpid()),
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),  # or the loader would draw from the stream that dropout uses
     )
@@ -67,7 +111,8 @@ def load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Ge
             batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _ignore_stop_signals(_worker: int) -> None:
-    """A scheduler signals every process of a job, and the run needs its workers until it is saved."""
+def _start_worker(parent: int, _worker: int) -> None:
+    # A scheduler signals every process of a job, and the run needs its workers until it is saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    exit_with(parent)

@@ -5,58 +5,62 @@ import time
 from contextlib import closing
 
 from stoker import wording
+from stoker.engine.background import Background
 from stoker.engine.best import BestModel
 from stoker.engine.checkpoints import Checkpoints, Progress
-from stoker.engine.learner import Learner, Update
-from stoker.engine.loading import TrainingPasses, load
-from stoker.engine.pace import Pace
+from stoker.engine.fitting import Fitted
+from stoker.engine.journal import Journal
+from stoker.engine.learner import Learner
+from stoker.engine.loading import largest_pass
 from stoker.engine.plan import Plan
+from stoker.engine.shards import State
 from stoker.engine.signals import StopSignals
 from stoker.engine.validation import numbers, validate
-from stoker.errors import Fault, InputError, StokerError, Stopped
-from stoker.events import Reporter, Scored, Started, Status, Stepped
-from stoker.tasks.protocol import Samples, Step, Task
-
-MAX_SKIPPED_IN_A_ROW = 20  # fp16 may need 16 to find its loss scale
+from stoker.engine.weights import frozen_names, require_finite
+from stoker.errors import OutOfMemory, StokerError, Stopped
+from stoker.events import Reporter, Scored, Started, Status
+from stoker.tasks.protocol import Metrics, Samples
 
 
 class Loop:
     def __init__(
         self,
-        task: Task,
         splits: dict[str, Samples],
         plan: Plan,
         learner: Learner,
+        fitted: Fitted,
         best: BestModel,
         checkpoints: Checkpoints,
+        background: Background,
         report: Reporter,
         progress: Progress,
     ) -> None:
-        self.task, self.splits, self.plan, self.learner = task, splits, plan, learner
-        self.best, self.checkpoints, self.report, self.progress = best, checkpoints, report, progress
-        self.pace = Pace(plan, splits["train"])
-        self._origin = time.monotonic() - progress.seconds
+        self.splits, self.plan, self.learner, self.fitted, self.best = splits, plan, learner, fitted, best
+        self.checkpoints, self.background, self.report, self.progress = (
+            checkpoints,
+            background,
+            report,
+            progress,
+        )
+        self.network, self.team = learner.network, learner.network.team
+        self.journal = Journal(progress, plan, splits["train"], self.network.device, report)
 
     def run(self) -> None:
         plan, progress = self.plan, self.progress
         self.report(Started(progress.step, plan.steps, plan.order.steps_per_epoch))
-        remaining = range(progress.step + 1, plan.steps + 1)
-        loader = load(TrainingPasses(self.splits["train"], plan), remaining, plan.workers, plan.device)
-        with StopSignals() as signals, closing(loader):
+        with StopSignals(impatient=not self.team.launched) as signals, closing(self.fitted):
+            self.fitted.start()
             while not self._is_over():
-                began = time.monotonic()
-                passes = next(loader)
-                for batch in passes:
-                    for fault in batch.skipped:
-                        self._skip(fault)
-                update = self.learner.step(Step(progress.step + 1, plan.steps), passes)
-                self._record(update, time.monotonic() - began)
-
+                self._step()
                 if plan.validates_at(progress.step):
                     self._validate()
-                stop = signals.received
-                if stop or self._is_over() or self.checkpoints.due(progress.step):
-                    self._save()
+                self.background.check()
+                stop, is_due = self._agree(signals.received)
+                goes_on = not (stop or self._is_over())
+                if is_due or not goes_on:
+                    self._save(goes_on)
+                else:
+                    self.checkpoints.prepare(plan.steps, self._state)
                 if stop and not self._is_over():
                     name = signal.Signals(stop).name
                     raise Stopped(f"Saved at step {progress.step} on {name}. The same command resumes.", stop)
@@ -65,91 +69,88 @@ class Loop:
     def _is_over(self) -> bool:
         if self.progress.step >= self.plan.steps:
             return True
-        patience, best = self.task.spec.train.patience, self.best.scores
+        patience, best = self.network.task.spec.train.patience, self.best.scores
         if not (patience and best):
             return False
         return sum(step > best["step"] for step, _ in self.progress.validated[-patience:]) >= patience
 
-    def _record(self, update: Update, seconds: float) -> None:
-        progress = self.progress
-        progress.step += 1
-        progress.samples += update.samples
-        progress.step_seconds += seconds
-        progress.skipped_steps += not update.applied
-        progress.skipped_in_a_row = 0 if update.applied else progress.skipped_in_a_row + 1
-        self.pace.add_step(progress.step, seconds, update.samples)
-        speed, left = self.pace.samples_per_second(), self.pace.seconds_left(progress.step)
-        memory = progress.peak_memory_bytes = max(progress.peak_memory_bytes, self.plan.device.peak_memory())
-        self.report(
-            Stepped(
-                progress.step, update.loss, update.lr, update.grad_norm, update.applied, speed, left, memory
-            )
-        )
-        if progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self.plan.steps):
-            steps = f"steps {progress.step - progress.skipped_in_a_row + 1} to {progress.step}"
-            if not update.samples:
-                raise InputError(f"No sample of {steps} could be read. Restore the data, then resume.")
-            raise StokerError(f"The loss or its gradient was not finite in {steps}. Lower train.lr.")
+    def _step(self) -> None:
+        began = time.monotonic()
+        try:
+            update = self.fitted.step(self.progress.step + 1)
+        except OutOfMemory:
+            if self.team.size == 1 and self.progress.step and not self.learner.is_torn:
+                self._checkpoint(goes_on=False)  # so that the new start does only this step again
+            raise
+        self.journal.add_step(update, time.monotonic() - began)
 
-    def _skip(self, fault: Fault) -> None:
-        if fault.file not in self.progress.skipped_files:
-            self.progress.skipped_files.append(fault.file)
-            self.report.warn(f"Skipping a sample that went bad during the run. {fault}")
+    def _agree(self, received: int | None) -> tuple[int, bool]:
+        """Signals reach the processes at different moments, and their clocks differ."""
+        progress = self.progress
+        is_due = self.team.leads and self.checkpoints.due(progress.step)
+        stop, due, memory = self.team.highest(received or 0, is_due, progress.peak_memory_bytes)
+        progress.peak_memory_bytes = int(memory)
+        return int(stop), bool(due)
 
     def _validate(self) -> None:
-        began, step, model = time.monotonic(), self.progress.step, self.learner.model
+        began, step = time.monotonic(), self.progress.step
+        self.network.agree_on_buffers()
         with self.learner.average.applied():
-            metrics = validate(self.task, model, self.splits["val"], self.plan.device, self._skip)
-            self.best.offer(model, step, metrics)
-        self.plan.device.release_memory()
-        self.pace.validation_seconds = time.monotonic() - began
-        self.progress.validated.append((step, time.monotonic() - self._origin))
-        self.report(
-            Scored(step, "val", numbers(metrics), is_best=(self.best.scores or {}).get("step") == step)
+            metrics = self._score("val")
+            self.best.offer(step, metrics)
+        self.network.device.release_memory()
+        self.journal.add_validation(time.monotonic() - began)
+        is_best = (self.best.scores or {}).get("step") == step
+        self.report(Scored(step, "val", numbers(metrics), is_best))
+        self.journal.report_status(self.best.scores)
+
+    def _score(self, split: str) -> Metrics:
+        samples, fitted = self.splits[split], self.fitted
+        return fitted.retried(
+            lambda: validate(self.network, samples, fitted.layout.micro_batch, self.journal.skip),
+            f"on the {split} data",
         )
-        self._report_status()
 
-    def _save(self) -> None:
-        if "val" not in self.splits and not self.progress.skipped_in_a_row:
+    def _save(self, goes_on: bool) -> None:
+        began = time.monotonic()
+        self.network.agree_on_buffers()
+        if "val" not in self.splits:
             with self.learner.average.applied():
-                self.best.offer(self.learner.model, self.progress.step, {})
-        self._report_status()
-        self.checkpoints.save(self.progress, self.learner.state())
+                if self._gives_finite_outputs():
+                    self.best.offer(self.progress.step, {})
+        self._checkpoint(goes_on)
+        self.progress.checkpoint_seconds += (time.monotonic() - began) * goes_on
 
-    def _report_status(self) -> None:
-        progress = self.progress
-        progress.seconds = time.monotonic() - self._origin
-        fields = {
-            "steps": progress.step,
-            "best": self.best.scores and numbers(self.best.scores),
-            "seconds": progress.seconds,
-            "samples_per_second": progress.samples / progress.step_seconds,
-            "peak_memory_bytes": max(progress.peak_memory_bytes, self.plan.device.peak_memory()),
-            "skipped_steps": progress.skipped_steps,
-            "skipped_files": progress.skipped_files,
-        }
-        self.report(Status(fields))
+    def _checkpoint(self, goes_on: bool) -> None:
+        require_finite(self.network, self.progress.step)
+        self.journal.report_status(self.best.scores)
+        self.checkpoints.save(self.progress, self._state(), goes_on)
+        if not goes_on:
+            self.background.finish()
+
+    def _state(self) -> State:
+        left_out = {f"model.{name}" for name in frozen_names(self.learner.model) if self.progress.base}
+        return {name: piece for name, piece in self.learner.state().items() if name not in left_out}
+
+    def _gives_finite_outputs(self) -> bool:
+        batch = largest_pass(self.splits["train"], self.plan, micro_batch=1)
+        if not all(self.team.gather(batch.samples)):
+            return True
+        with self.network.evaluating():
+            terms = self.network.evaluate(self.network.task.loss, batch)
+        return all(self.team.gather(all(term.isfinite() for term in terms.values())))
 
     def _conclude(self) -> None:
         progress, best = self.progress, self.best.scores
         if best is None:
             raise StokerError("No model with finite outputs came of this run. Lower train.lr.")
         if progress.step < self.plan.steps:
-            waited = wording.counted(self.task.spec.train.patience or 0, "validation")
+            waited = wording.counted(self.network.task.spec.train.patience or 0, "validation")
             self.report.note(f"Stopped early at step {progress.step}: no better model in {waited}.")
-        if progress.skipped_steps:
-            self.report.warn(f"{wording.counted(progress.skipped_steps, 'step')} made no update.")
-        if best["step"] < progress.step and (reached := dict(progress.validated).get(best["step"])):
-            after = progress.seconds - reached
-            self.report(Status({"seconds_after_best": after}))
-            self.report.note(
-                f"The best model came at step {best['step']} of {progress.step}: {wording.duration(after)}, "
-                f"or {after / progress.seconds:.0%} of the run, followed it."
-            )
+        self.journal.review(best["step"])
         if "test" in self.splits:
-            model = self.learner.model
-            model.load_state_dict(self.best.load().state_dict())
-            metrics = numbers(validate(self.task, model, self.splits["test"], self.plan.device, self._skip))
+            self.best.restore()
+            metrics = numbers(self._score("test"))
             self.report(Scored(best["step"], "test", metrics, is_best=False))
             self.report(Status({"test": metrics}))
-        self._report_status()
+        self.journal.report_status(best)

@@ -12,6 +12,9 @@ from stoker.errors import InputError
 from stoker.hardware import DTYPES
 from stoker.spec import TrainSection
 
+WEIGHTS_AT_A_TIME = 32
+STEPS_TO_DOUBLE_SCALE = 2000
+
 
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
@@ -64,3 +67,35 @@ def build_optimizer(groups: list[dict[str, Any]], train: TrainSection) -> torch.
         )
     adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, betas=train.betas, eps=train.eps, fused=True)
+
+
+def allocate_state(optimizer: torch.optim.Optimizer) -> None:
+    """Makes the state that the first step would, so that it can be loaded and is there for the probe."""
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+        weights = group["params"]
+        # A few at a time: gradients for all would take as much as the weights.
+        for start in range(0, len(weights), WEIGHTS_AT_A_TIME):
+            for weight in weights[start : start + WEIGHTS_AT_A_TIME]:
+                weight.grad = torch.zeros_like(weight)
+            optimizer.step()
+            optimizer.zero_grad()
+    for state in optimizer.state.values():
+        for tensor in state.values():
+            tensor.zero_()
+
+
+class LossScale:
+    """fp16's loss scale, by torch's rule. Its GradScaler would judge each process's shard on its own."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.state = {"scale": torch.tensor(2.0**16), "clean_steps": torch.tensor(0)} if enabled else {}
+
+    @property
+    def value(self) -> float:
+        return float(self.state.get("scale", 1))
+
+    def update(self, was_finite: bool) -> None:
+        if self.state and (not was_finite or self.state["clean_steps"].add_(1) == STEPS_TO_DOUBLE_SCALE):
+            self.state["scale"].mul_(2 if was_finite else 0.5)
+            self.state["clean_steps"].zero_()

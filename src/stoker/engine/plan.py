@@ -3,12 +3,12 @@
 import math
 import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-
+from stoker import wording
 from stoker.engine.order import SampleOrder
 from stoker.errors import InputError
-from stoker.hardware import Device, choose_device
+from stoker.hardware import Device, core_count
 from stoker.spec import Spec
 from stoker.tasks.protocol import Samples
 
@@ -18,12 +18,11 @@ MAX_WORKERS = 8
 
 @dataclass(frozen=True)
 class Plan:
-    device: Device
+    """The steps of a run, which are the same on any hardware."""
+
     order: SampleOrder
     steps: int
     eval_every: int
-    micro_batch: int
-    workers: int
     validation_samples: int
 
     def validates_at(self, step: int) -> bool:
@@ -35,17 +34,30 @@ class Plan:
         return math.ceil(self.steps / self.eval_every) - step // self.eval_every
 
 
-def device_for(spec: Spec) -> Device:
-    run = spec.run
-    if run.processes not in ("auto", 1) or run.strategy in ("zero2", "fsdp") or run.offload == "optimizer":
-        raise InputError(
-            "This version trains in one process on one device. "
-            "Leave run.processes, run.strategy and run.offload at auto."
-        )
-    return choose_device(run.device, run.precision)
+class Layout(NamedTuple):
+    """How a step is laid out on the hardware."""
+
+    strategy: str
+    offload: str
+    micro_batch: int
+    recompute: int
+
+    @property
+    def sharded(self) -> bool:
+        return self.strategy != "ddp"
+
+    def described(self, processes: int) -> str:
+        parts = [
+            "1 process" if processes == 1 else f"{processes} processes",
+            self.strategy if processes > 1 or self.sharded else "",
+            "optimizer offloaded" if self.offload == "optimizer" else "",
+            f"{wording.counted(self.micro_batch, 'sample')} a pass",
+            f"{wording.counted(self.recompute, 'block')} recomputed" if self.recompute else "",
+        ]
+        return ", ".join(part for part in parts if part)
 
 
-def make_plan(spec: Spec, splits: dict[str, Samples], device: Device) -> Plan:
+def make_plan(spec: Spec, splits: dict[str, Samples], precision: str) -> Plan:
     """Also fills in the spec's keys that the task has left open."""
     train = spec.train
     assert train.batch_size
@@ -59,26 +71,18 @@ def make_plan(spec: Spec, splits: dict[str, Samples], device: Device) -> Plan:
     train.fill(schedule="cosine", betas=(0.9, 0.999))
     if train.schedule in ("step", "exponential"):
         train.fill(decay_steps=math.ceil(steps / 3))
-    is_narrow = train.optimizer == "anyprecision" and device.precision == "bf16"
+    is_narrow = train.optimizer == "anyprecision" and precision == "bf16"
     train.fill(weight_dtype="bf16" if is_narrow else "fp32")
-    if train.weight_dtype == "bf16" and device.precision != "bf16":
-        raise InputError(
-            f"train.weight_dtype=bf16 cannot train in {device.precision}. Set run.precision=bf16."
-        )
-    return Plan(device, order, steps, eval_every, pass_size(spec), worker_count(spec, device), held)
+    if train.weight_dtype == "bf16" and precision != "bf16":
+        raise InputError(f"train.weight_dtype=bf16 cannot train in {precision}. Set run.precision=bf16.")
+    return Plan(order, steps, eval_every, held)
 
 
-def pass_size(spec: Spec) -> int:
-    assert spec.train.batch_size
-    wanted = spec.run.micro_batch
-    return spec.train.batch_size if wanted == "auto" else min(wanted, spec.train.batch_size)
-
-
-def worker_count(spec: Spec, device: Device) -> int:
+def worker_count(spec: Spec, device: Device, local_processes: int) -> int:
     if spec.run.workers != "auto":
         return spec.run.workers
     if sys.platform != "linux":
         return 0  # a worker there runs the user's script again, unless that guards against it
-    cores = torch.get_num_threads()
+    cores = max(1, core_count() // local_processes)
     # On the CPU, workers take cores from the model.
-    return min(MAX_WORKERS, cores // 8 if device.place.type == "cpu" else cores - 1)
+    return min(MAX_WORKERS, cores // 16 if device.place.type == "cpu" else cores - 1)

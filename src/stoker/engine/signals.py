@@ -1,18 +1,22 @@
-"""Lets a signal stop a run between two steps."""
+"""Lets a signal stop a run between two steps, and keeps processes from outliving their parent."""
 
+import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+PARENT_CHECK_SECONDS = 0.1
 
 
 class StopSignals:
-    """Only notes the first signal. A second Ctrl-C interrupts at once."""
+    """Only notes the first signal. If `impatient`, a second Ctrl-C interrupts at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, impatient: bool = True) -> None:
         self.received: int | None = None
+        self._impatient = impatient
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -25,6 +29,15 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if self.received and number == signal.SIGINT:
+        if self.received and number == signal.SIGINT and self._impatient:
             raise KeyboardInterrupt
         self.received = self.received or number
+
+
+def exit_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(PARENT_CHECK_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()

@@ -2,38 +2,40 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import reduce
 from typing import Any
 
-import torch
-from torch import nn
-
-from stoker.engine.loading import ValidationPasses, load
-from stoker.engine.plan import pass_size, worker_count
+from stoker.engine.loading import Share, ValidationPasses, load
+from stoker.engine.network import Network
+from stoker.engine.plan import worker_count
 from stoker.errors import Fault, InputError
-from stoker.hardware import Device
-from stoker.tasks.protocol import Metrics, Samples, Task
+from stoker.tasks.protocol import Metrics, Samples
+
+PASSES_PER_WORKER = 8  # fewer do not repay a worker's start
 
 
-def validate(
-    task: Task, model: nn.Module, samples: Samples, device: Device, skip: Callable[[Fault], None]
-) -> Metrics:
-    model.eval()
-    size = pass_size(task.spec)
-    starts = range(0, len(samples), size)
+def validate(network: Network, samples: Samples, micro_batch: int, skip: Callable[[Fault], None]) -> Metrics:
+    task, team, device = network.task, network.team, network.device
+    passes = ValidationPasses(samples, Share(micro_batch, team.rank, team.size))
+    workers = min(worker_count(task.spec, device, team.local_size), len(passes) // PASSES_PER_WORKER)
     totals: dict[str, Any] = {}
-    with closing(
-        load(ValidationPasses(samples, size), starts, worker_count(task.spec, device), device)
-    ) as batches:
+    faults: list[Fault] = []
+    with network.evaluating(), closing(load(passes, range(len(passes)), workers, device)) as batches:
         for batch in batches:
-            for fault in batch.skipped:
-                skip(fault)
-            if batch.samples:
-                with torch.no_grad(), device.autocast():
-                    values = task.measure(model, batch.on(device.place))
-                totals = {name: totals[name] + value if totals else value for name, value in values.items()}
-    if not totals:
+            faults += batch.skipped
+            if batch.tensors:
+                values = network.evaluate(task.measure, batch)
+                totals = _added(totals, values) if batch.samples else totals
+    parts = team.gather((totals, faults))
+    for fault in (fault for _, found in parts for fault in found):
+        skip(fault)
+    if not (totals := reduce(_added, (part for part, _ in parts))):
         raise InputError("No validation sample can be read any more. Restore the data, then try again.")
     return task.metrics(totals)
+
+
+def _added(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    return {name: one[name] + other[name] for name in one} if one and other else one or other
 
 
 def numbers(metrics: Metrics) -> dict[str, float]:

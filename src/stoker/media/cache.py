@@ -12,12 +12,16 @@ from filelock import FileLock, Timeout
 from stoker.errors import InputError
 
 
+def cache_root() -> Path:
+    root = os.environ.get("STOKER_CACHE") or platformdirs.user_cache_dir("stoker")
+    return Path(root).expanduser().absolute()
+
+
 class Cache:
     """Makes room by removing the entries unused for longest, but never one that this object handed out."""
 
     def __init__(self, budget_gb: float) -> None:
-        root = os.environ.get("STOKER_CACHE") or platformdirs.user_cache_dir("stoker")
-        self.folder = Path(root).expanduser().absolute() / "decoded"
+        self.folder = cache_root() / "decoded"
         self.budget_bytes = int(budget_gb * 1e9)
         self._in_use: set[str] = set()
         self._removable: list[tuple[Path, int]] = []

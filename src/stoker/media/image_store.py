@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from rich.console import Console
 from rich.progress import track
 
 from stoker.errors import Fault
 from stoker.files import write_folder
+from stoker.hardware import core_count
 from stoker.media.cache import Cache
 from stoker.media.images import BadImage, read_file
 
@@ -104,6 +104,10 @@ class ImageStore:
         """Equal for files of equal content, and 0 for unreadable ones."""
         return self._index["digest"]
 
+    @property
+    def mapped_bytes(self) -> int:
+        return 0 if self._pixels is None else self._pixels.nbytes
+
     def keep_places(self, digests: np.ndarray) -> None:
         """If these are the same images, those gone bad since stay in place, to be skipped on use."""
         readable = self.digests != 0
@@ -176,7 +180,7 @@ class ImageStore:
             return str(error)
 
     def _decode_all(self) -> Iterator[tuple[int, np.ndarray] | str]:
-        threads = min(MAX_THREADS, torch.get_num_threads())
+        threads = min(MAX_THREADS, core_count())  # a machine's other processes wait for this one
         with ThreadPoolExecutor(threads) as pool:
             for start in range(0, len(self.rows), threads * IMAGES_PER_THREAD):
                 yield from pool.map(self._decode, self.rows[start : start + threads * IMAGES_PER_THREAD])

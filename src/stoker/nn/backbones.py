@@ -7,6 +7,7 @@ from typing import Any
 
 import timm
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 from timm.models import group_parameters, resolve_model_input_args
 from torch import nn
@@ -55,6 +56,20 @@ class Backbone:
             fix = "Check your network, `hf auth login` and model.args, or set model.pretrained=false"
         with _explained(self.name, "cannot be built", fix):
             return timm.create_model(**(self._arguments | options), pretrained=pretrained)
+
+    def revision(self) -> str | None:
+        """The Hub commit that `build` took the weights from, which names their folder in the Hub's cache."""
+        if place := self.config.get("hf_hub_id"):
+            repository, _, branch = place.partition("@")
+            for name in ("model.safetensors", self.config.get("hf_hub_filename") or "pytorch_model.bin"):
+                if isinstance(file := try_to_load_from_cache(repository, name, revision=branch or None), str):
+                    return Path(file).parent.name
+        return None
+
+    def pinned_to(self, revision: str) -> dict[str, Any]:
+        """What `build` needs to take the weights from this Hub commit."""
+        repository = self.config["hf_hub_id"].partition("@")[0]
+        return {"pretrained_cfg": self.config | {"hf_hub_id": f"{repository}@{revision}"}}
 
     def skeleton(self, **options: Any) -> Any:
         """The model's shapes, in no memory."""

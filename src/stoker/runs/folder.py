@@ -2,8 +2,9 @@
 
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,14 +19,24 @@ from stoker.spec import Spec
 from stoker.spec_loader import load_spec
 
 FORMAT = 1
+LENGTH_KEYS = ("train.epochs", "train.steps")
+LOCK_SECONDS = 1  # the processes of a run that was just killed take a moment to go
+_summary_writer = threading.Lock()
 
 
 class Origin(NamedTuple):
-    """What a run began with. It is written once, and a resume is held to it."""
+    """What a run began with. A resume is held to it. Only the length ever changes."""
 
     given_keys: list[str]
     settings: dict[str, Any]
     digests: dict[str, str]
+
+    def at_length_of(self, spec: Spec) -> "Origin":
+        length = {key: spec.computed()[key] for key in LENGTH_KEYS}
+        if length.items() <= self.settings.items():
+            return self
+        given = [key for key in self.given_keys if key not in length] + [key for key in length if length[key]]
+        return Origin(given, self.settings | length, self.digests)
 
 
 class Run:
@@ -78,7 +89,8 @@ class Run:
         return summary
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_text(self.summary_file, to_json({"format": FORMAT} | summary, indent=2) + "\n")
+        with _summary_writer:  # the thread that watches the other processes may write too
+            write_text(self.summary_file, to_json({"format": FORMAT} | summary, indent=2) + "\n")
 
     @property
     def origin(self) -> Origin:
@@ -104,10 +116,10 @@ class Run:
             raise InputError(f"{self} has no model yet. Resume it with: stoker train {self}")
         return folder
 
-    def require_usable(self) -> None:
-        """Refuses a place that holds something else, and a run that is being written."""
+    def require_usable(self, free: bool) -> None:
+        """Refuses a place that holds something else and, if it must be `free`, a run that is in use."""
         if self.exists():
-            with self.locked():
+            with self.locked() if free else nullcontext():
                 return
         # A first start may have died before it wrote its summary.
         own = {self.origin_file.name, self.spec_file.name} if (self.path / ".lock").exists() else set()
@@ -131,7 +143,7 @@ class Run:
             ):
                 if item.is_symlink():
                     raise InputError(f"{item} is a link. Replace it with what it points to.")
-            lock = FileLock(path).acquire(timeout=0)
+            lock = FileLock(path).acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise InputError(
                 f"{self} is in use by another process. Stop that, or choose another run.dir."

@@ -2,11 +2,14 @@
 
 import json
 import os
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.events import Event, Scored, Sink, Started, Status, Stepped
+from stoker.errors import Failure, InputError
+from stoker.events import Event, Note, Scored, Sink, Started, Status, Stepped
 from stoker.files import to_json
+from stoker.runs.display import LogFile
 from stoker.runs.folder import Run
 
 
@@ -33,6 +36,22 @@ class Records(Sink):
 
     def close(self) -> None:
         self._lines.close()
+
+
+def failure_fields(failure: Failure) -> dict[str, Any]:
+    if failure.kind == "stop":
+        return {"status": "stopped"}
+    ceiling = {"memory_ceiling": failure.number} if failure.kind == "memory" else {}
+    return {"status": "failed", "error": failure.text.partition("\n")[0]} | ceiling
+
+
+def record_failure(run: Run, failure: Failure) -> None:
+    """For a run whose own processes could not, or blamed only the loss of a neighbour."""
+    with suppress(OSError, InputError):
+        if failure.kind != "input" and (summary := run.summary)["status"] in ("running", "failed"):
+            run.write_summary(summary | failure_fields(failure))
+            with closing(LogFile("", run.log_file)) as log:
+                log.handle(Note(failure.text, warning=True))
 
 
 def _length_up_to(path: Path, step: int) -> int:

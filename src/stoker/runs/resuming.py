@@ -2,14 +2,42 @@
 
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from stoker.errors import InputError
-from stoker.runs.folder import Run, given_keys
+from stoker.runs.folder import LENGTH_KEYS, Run, given_keys
 from stoker.spec import SPLITS, Spec
 from stoker.spec_loader import load_spec
 
 WAYS_OUT = "Pass --fresh to move it aside and start again, or choose another run.dir."
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a `train` command asks for. It holds for each process, and for each start after a failure."""
+
+    run: Run
+    asked: Spec
+    replaces: int | None = None  # the stamp of the run that --fresh moves aside, which it does only once
+    ceiling: int | None = None  # on a plan's memory, after one has run out
+
+    @classmethod
+    def of(cls, run: Run, asked: Spec, fresh: bool) -> "Job":
+        job = cls(run, asked, _stamp(run) if fresh else None)
+        job.spec()  # refuses other settings at once
+        return job
+
+    def resumes(self) -> bool:
+        return _stamp(self.run) not in (None, self.replaces)
+
+    def spec(self) -> Spec:
+        asked = self.asked.model_copy(deep=True)
+        return continued_spec(self.run, asked) if self.resumes() else asked
+
+
+def _stamp(run: Run) -> int | None:
+    return run.spec_file.stat().st_mtime_ns or 1 if run.exists() else None
 
 
 def asked_again(run: Run, overrides: Mapping[str, Any]) -> Spec:
@@ -30,6 +58,11 @@ def continued_spec(run: Run, asked: Spec) -> Spec:
     keys = dict.fromkeys(["task", *origin.given_keys, *given_keys(asked)])
     before = _comparable(load_spec(origin.settings, {}))
     now = _comparable(stored) | {key: value for key, value in _comparable(asked).items() if key in keys}
+    length = {key: now[key] for key in LENGTH_KEYS}
+    if asked.train.epochs or asked.train.steps:
+        # `lengthening` judges this, once it is known how many steps an epoch has.
+        length = {key: asked.computed()[key] for key in LENGTH_KEYS}
+        now |= {key: before[key] for key in LENGTH_KEYS}
     changes = [
         f"  {key}: {_shown(before.get(key))} -> {_shown(now[key])}"
         for key in now
@@ -41,8 +74,26 @@ def continued_spec(run: Run, asked: Spec) -> Spec:
     for split in SPLITS:
         setattr(stored.data, split, getattr(asked.data, split))
     stored.train.eval_every = asked.train.eval_every or stored.train.eval_every
+    stored.train.epochs, stored.train.steps = length.values()
     stored.run = asked.run
     return stored
+
+
+def lengthening(run: Run, spec: Spec, steps_per_epoch: int) -> dict[str, Any] | None:
+    """The change, if the spec asks for more steps than the run has so far. Fewer are refused."""
+    then, now = run.origin.settings, spec.computed()
+    old, new = (next(key for key in LENGTH_KEYS if keys[key]) for keys in (then, now))
+    before, steps = (
+        keys[key] * (steps_per_epoch if key == "train.epochs" else 1)
+        for keys, key in ((then, old), (now, new))
+    )
+    if steps < before:
+        raise InputError(
+            f"{run} holds a longer run, which cannot be shortened:\n"
+            f"  {old}: {then[old]} -> {now[new] if old == new else f'{new}={now[new]}'}\n{WAYS_OUT}"
+        )
+    change = {"from": {old: then[old]}, "to": {new: now[new]}, "steps_before": before, "steps": steps}
+    return change if steps > before else None
 
 
 def require_same_data(run: Run, data: dict[str, dict[str, Any]]) -> None:

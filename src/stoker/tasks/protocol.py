@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stoker.errors import Fault, InputError
 from stoker.hardware import Device
+from stoker.nn.blocks import repeated_blocks
 from stoker.spec import Spec
 
 Metrics = dict[str, Any]  # numbers at the top level are logged; lists and mappings are detail
@@ -34,7 +35,7 @@ class Batch:
     """The input of one forward pass."""
 
     tensors: dict[str, Tensor]
-    samples: int  # 0 if none could be read; the engine then leaves the pass out
+    samples: int  # 0 if none could be read
     counts: dict[str, float] = field(default_factory=dict)  # each loss term's denominator
     skipped: list[Fault] = field(default_factory=list)
 
@@ -58,6 +59,18 @@ class Samples(ABC):
     @abstractmethod
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         """Loads these units: augmented for a training step, or as they are for validation."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """Where the user finds this sample."""
+
+    def mapped_bytes(self) -> int:
+        """The size of the cache files that batches are read from."""
+        return 0
+
+    def largest(self, count: int) -> np.ndarray:
+        """The samples that need the most memory. A plan must fit these, at the run's last step."""
+        return np.arange(count) % len(self)
 
     def sources(self) -> list[tuple[int, float]]:
         """The size and weight of each source, in index order."""
@@ -134,6 +147,8 @@ class Task(ABC):
 
     def __init__(self, spec: Spec, earlier: Earlier | None = None) -> None:
         self.spec, self.earlier = spec, earlier or Earlier(None, {})
+        # The Hub commit of the initial weights. `build_model` loads this one if it is set, else sets it.
+        self.revision: str | None = None
 
     @abstractmethod
     def prepare(self) -> Data:
@@ -151,6 +166,10 @@ class Task(ABC):
     def layers(self, model: nn.Module) -> list[list[str]]:
         """Parameter names by depth, input first. The last layer is the new, untrained one."""
 
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """What is sharded and recomputed one by one, input first. Each pass calls each of them once."""
+        return repeated_blocks(model)
+
     def tune(self, model: nn.Module, device: Device) -> None:  # noqa: B027
         """Picks layouts and kernels that give the same result sooner on this device."""
 
@@ -166,7 +185,8 @@ class Task(ABC):
     def metrics(self, totals: dict[str, Any]) -> Metrics: ...
 
     @abstractmethod
-    def save_model(self, weights: dict[str, Tensor], folder: Path) -> None: ...
+    def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Runs on a thread beside training, so it must not draw from torch's global generator."""
 
     @abstractmethod
     def load_model(self, folder: Path) -> nn.Module: ...

@@ -44,6 +44,11 @@ class LabelledImages(Samples):
     def sources(self) -> list[tuple[int, float]]:
         return [(len(part.positions), part.weight) for part in self.parts]
 
+    def mapped_bytes(self) -> int:
+        return sum(
+            part.store.mapped_bytes * len(part.positions) // len(part.store.rows) for part in self.parts
+        )
+
     def name(self, index: int) -> str:
         store, position = self._locate(index)
         return store.images.name(store.rows[position])

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from stoker.errors import InputError
 from stoker.hardware import Device
+from stoker.media.spill import spill
 from stoker.nn.backbones import Backbone, freeze, head_names, layers_by_depth, load_folder
 from stoker.nn.kernels import tune_classifier
 from stoker.tasks.classify import defaults, demo, scoring
@@ -88,7 +89,11 @@ class Classify(Task):
         backbone = (
             self._find_backbone(settings.name) if initial_weights and self.earlier.model else self._backbone
         )
+        if pretrained and self.revision:
+            options |= backbone.pinned_to(self.revision)
         model = backbone.build(pretrained, **options)
+        if pretrained:
+            self.revision = self.revision or backbone.revision()
         if pretrained and backbone.config.get("label_names") != self._classes:
             # A random head would send noise into the pretrained layers, and an old one means other classes.
             for name in head_names(model):
@@ -140,7 +145,8 @@ class Classify(Task):
         data = self.spec.data
         model = self._backbone.skeleton(num_classes=len(self._classes))
         widened = {
-            name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()
+            name: spill(tensor.float()) if tensor.dtype == torch.bfloat16 else tensor
+            for name, tensor in weights.items()
         }
         model.load_state_dict(widened, assign=True)
         preprocessing = {

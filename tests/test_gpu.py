@@ -1,0 +1,155 @@
+"""These run where there is a CUDA GPU. One is enough."""
+
+import contextlib
+import random
+import subprocess
+
+import pytest
+import torch
+from helpers import (
+    STOKER,
+    TINY_VIT,
+    before_step,
+    crash_at,
+    faults,
+    free_port,
+    last_state,
+    losses,
+    train,
+    words,
+)
+
+import stoker
+from stoker.runs.folder import Run
+from stoker.tasks.classify.task import Classify
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA GPU")
+
+# 7 GB or so in one pass.
+LARGE = {
+    "model.name": "vit_small_patch16_224",
+    "data.image_size": 896,
+    "train.batch_size": 16,
+    "train.steps": 4,
+    "run.precision": "bf16",
+}
+
+
+@pytest.fixture
+def keys(keys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    return keys | {"run.device": "cuda", "run.processes": 1}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    made, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: made.append(replay(graph)))
+    return made
+
+
+@pytest.mark.parametrize("model", [{}, TINY_VIT], ids=["cnn", "vit"])
+def test_graphs_change_nothing(keys, model, replays):
+    settings = model | {"run.device": "cuda", "train.steps": 24, "train.optimizer": "sgd", "train.lr": 1e-3}
+    settings |= {"model.drop_path": 0.3, "train.mixup": 0.5, "train.class_weights": {"red": 3}}
+    eager = stoker.train("classify", keys, settings, "run.cuda_graphs=false", "run.dir=eager")
+    assert not replays
+    with crash_at(12):
+        stoker.train("classify", keys, settings, "run.checkpoint_every=2", "run.workers=2")
+    graphed = stoker.train("classify", keys, settings)
+    assert len(replays) > 15
+    assert losses(graphed) == pytest.approx(losses(eager), abs=2e-3)
+    torch.testing.assert_close(last_state(graphed), last_state(eager), rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("habit", [lambda _: random.random(), lambda _: torch.rand(()), torch.Tensor.tolist])
+def test_a_pass_that_the_host_takes_part_in_is_not_replayed(keys, habit, replays, monkeypatch):
+    loss = Classify.loss
+
+    def involved(self, model, batch):
+        habit(batch["labels"])
+        return loss(self, model, batch)
+
+    monkeypatch.setattr(Classify, "loss", involved)
+    assert stoker.train("classify", keys).summary["status"] == "finished"
+    assert not replays
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("strategy", ["zero2", "fsdp"])
+def test_offload_follows_the_plain_run_and_resumes(keys, strategy, precision):
+    settings = TINY_VIT | {"run.device": "cuda", "run.precision": precision, "train.average": 0.5}
+    settings |= {"data.test": keys["data.val"], "run.checkpoint_every": 2, "run.micro_batch": 3}
+    plain = stoker.train("classify", keys, settings, "run.dir=plain")
+    offload = {"run.strategy": strategy, "run.offload": "optimizer"}
+    with crash_at(4):
+        stoker.train("classify", keys, settings, offload)
+    run = stoker.train("classify", keys, settings, offload)
+    assert losses(run) == pytest.approx(losses(plain), abs=1e-4 if precision == "fp32" else 0.03)
+    assert run.summary["test"]["loss"] == pytest.approx(run.summary["best"]["loss"], abs=1e-4)
+
+
+def test_a_step_that_runs_out_of_memory_is_done_again(keys, capsys):
+    whole = stoker.train("classify", keys, LARGE, "run.dir=whole", "run.cuda_graphs=false")
+    peak, taken = whole.summary["peak_memory_bytes"], []
+
+    def take_memory(step, _passes):
+        if step == 3 and not taken:
+            taken.append(torch.empty(int(0.9 * peak), dtype=torch.uint8, device="cuda"))
+
+    torch.cuda.empty_cache()
+    with before_step(take_memory):
+        run = stoker.train("classify", keys, LARGE, {"run.memory_gb": 1.6 * peak / 1e9})
+    assert "Out of memory in step 3. Doing it again" in capsys.readouterr().err
+    assert losses(run) == pytest.approx(losses(whole), abs=0.05)
+
+
+@pytest.mark.parametrize(("gigabytes", "offload"), [(3, "none"), (1.2, "none"), (0.5, "optimizer")])
+def test_a_plan_is_found_for_little_memory(keys, gigabytes, offload):
+    model = {"model.name": "vit_base_patch32_224", "data.image_size": 224} if offload == "optimizer" else {}
+    torch.cuda.empty_cache()
+    summary = stoker.train("classify", keys, LARGE, model, {"run.memory_gb": gigabytes}).summary
+    assert (summary["status"], summary["layout"]["offload"]) == ("finished", offload)
+    assert summary["peak_memory_bytes"] < gigabytes * 1e9
+
+
+def test_a_killed_process_is_started_again(keys):
+    fault = faults({"step": 4, "do": "SIGKILL", "once": True})
+    assert "Restart 1 of 1" in train(keys, "run.restarts=1", "run.checkpoint_every=1", env=fault).stderr
+    assert Run("run").summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("layout", ["ddp none", "zero2 optimizer", "fsdp none"])
+def test_two_ranks_over_nccl_equal_one(keys, layout):
+    """NCCL takes ranks with different host ids for different machines, so the two can share a GPU."""
+    keys = keys | {
+        "train.optimizer": "sgd",
+        "train.lr": 1e-3,
+        "train.batch_size": 7,
+        "run.checkpoint_every": 2,
+    }
+    one = stoker.train("classify", keys, "run.dir=one")
+    strategy, offload = layout.split()
+    command = [
+        *STOKER,
+        "train",
+        "classify",
+        *words(keys),
+        f"run.strategy={strategy}",
+        f"run.offload={offload}",
+    ]
+    for planned, status in [([{"step": 3, "rank": 1, "do": "SIGTERM"}], 143), ([], 0)]:
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        with contextlib.ExitStack() as stack:
+            ranks = [
+                subprocess.Popen(
+                    command, env=faults(*planned, **shared, RANK=rank, NCCL_HOSTID=f"host{rank}")
+                )
+                for rank in "01"
+            ]
+            for rank in ranks:
+                stack.callback(rank.kill)
+            assert [rank.wait(120) for rank in ranks] == [status] * 2
+    assert losses("run") == pytest.approx(losses(one), abs=2e-3)
