@@ -26,7 +26,7 @@ VIT_LARGE = {"model.name": "vit_large_patch16_224", "data.image_size": 224, "run
 
 @pytest.mark.parametrize(
     ("gpus", "gigabytes", "strategy", "offload"),
-    [(4, 80, "ddp", "none"), (4, 4, "zero2", "none"), (8, 1.6, "fsdp", "none"), (1, 3, "zero2", "optimizer")],
+    [(4, 80, "ddp", "none"), (4, 4, "zero2", "none"), (8, 1.3, "fsdp", "none"), (1, 3, "zero2", "optimizer")],
 )
 def test_described_gpus_get_the_simplest_plan_that_fits(keys, gpus, gigabytes, strategy, offload):
     plan = stoker.check("classify", keys, VIT_LARGE, gpus=gpus, gpu_memory=gigabytes)["plan"]
@@ -138,7 +138,7 @@ def test_when_no_plan_is_left_the_run_says_what_would_fit(keys):
 
     with (
         before_step(fail),
-        pytest.raises(stoker.StokerError, match="in step 3. Nothing fits .* What would fit"),
+        pytest.raises(stoker.StokerError, match=r"in step 3. Nothing fits .* What would fit"),
     ):
         stoker.train("classify", keys)
     assert Run("run").summary["status"] == "failed"

@@ -126,7 +126,7 @@ def test_a_frozen_rank_is_named(keys, rank):
     told = train(
         keys, "run.timeout=3", env=faults({"rank": rank, "step": 3, "do": "SIGSTOP"}), status=1
     ).stderr
-    assert next(line for line in told.splitlines() if "frozen" in line).startswith(f"Rank {rank} ")
+    assert next(line for line in told.splitlines() if "is frozen" in line).startswith(f"Rank {rank} ")
 
 
 def test_restarts_go_on_from_the_last_checkpoint_until_they_run_out(keys):

@@ -22,6 +22,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CGROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # versions 2 and 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's malloc.h
 KEEP_HEAP = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+# Sharding's buffers would leave gaps as large as all that it saves.
+LEAN_HEAP = {M_MMAP_THRESHOLD: 1 << 20}
 # Where glibc's own tuning ends up in a program with large arrays.
 USUAL_HEAP = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}
 
@@ -64,7 +66,7 @@ class Device:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     @contextmanager
-    def session(self, memory_gb: float | str = "auto") -> Iterator[None]:
+    def session(self, memory_gb: float | str = "auto", lean: bool = False) -> Iterator[None]:
         """Process-wide settings for many passes in a row. The caller's own come back afterwards."""
         share = None
         if self.place.type == "cuda":
@@ -75,7 +77,7 @@ class Device:
         benchmark = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = True
         # glibc returns each large tensor to the system, and the next pass pays a fault for every page.
-        self._set_heap(KEEP_HEAP)
+        self._set_heap(LEAN_HEAP if lean else KEEP_HEAP)
         try:
             with torch.random.fork_rng([self.place] if self.place.type == "cuda" else []):
                 yield

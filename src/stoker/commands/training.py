@@ -82,12 +82,12 @@ class _Attempt:
                 return None
             checkpoint = self._reopen(change)
 
-        stack.enter_context(self._device.session(self._spec.run.memory_gb))
         own = own_hardware(self._spec, self._device, team)
         memory, host = (-most for most in team.highest(-own.memory, -own.host_memory))
         hardware = replace(own, memory=memory, host_memory=host)
         self._planner = planner_for(self._task, splits["train"], self._plan, hardware)
         layout = team.from_leader(self._choose_layout)
+        stack.enter_context(self._device.session(self._spec.run.memory_gb, lean=layout.sharded))
         learner, progress = self._start_learner(layout, checkpoint)
         report = Reporter([*self._screens, *(self._open_folder(learner, layout) if team.leads else [])])
         self._require_shared_folder()

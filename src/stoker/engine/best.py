@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import Future
 from pathlib import Path
 
 from stoker.engine.background import Background
@@ -27,6 +28,7 @@ def read_scores(folder: Path) -> Metrics:
 class BestModel:
     def __init__(self, network: Network, folder: Path, background: Background) -> None:
         self._network, self._task, self._folder, self._background = network, network.task, folder, background
+        self._job: Future[None] | None = None
         self.scores = network.team.from_leader(self._earlier_scores)
 
     def offer(self, step: int, metrics: Metrics) -> None:
@@ -36,7 +38,8 @@ class BestModel:
         if metrics and self.scores and self._rank(metrics) <= self._rank(self.scores):
             return
         require_finite(self._network, step)
-        self._background.finish()  # or copies would pile up behind a slow disk
+        if self._job:
+            self._job.result()  # or copies would pile up behind a slow disk
         weights, scores = collect(self._network), {"step": step} | metrics
         self.scores = scores
 
@@ -46,7 +49,7 @@ class BestModel:
                 (draft / SCORES).write_text(to_json(scores), encoding="utf-8")
 
         if self._network.team.leads:
-            self._background.submit(write)
+            self._job = self._background.submit(write)
 
     def restore(self) -> None:
         """Puts the best weights back into the network."""

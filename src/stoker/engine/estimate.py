@@ -33,7 +33,8 @@ SPEEDS = {
 }
 # Python, torch and its libraries on a host; kernels' workspaces on a GPU.
 PROGRAM_BYTES = {"cpu": 0.85e9, "cuda": 0.1e9, "mps": 0.3e9}
-GAPS = {"cpu": 1.2, "cuda": 1.0, "mps": 1.1}  # an allocator's, between the tensors that come and go
+SHARED_BYTES = 0.2e9  # of that, what the processes of one host do not each count
+HEAP_GAPS = 1.2
 LIVE_ACTIVATIONS = 3  # of the widest kind, beside the kept ones
 SHARDING_OVERHEAD = {"ddp": 1.0, "zero2": 1.1, "fsdp": 1.15}
 
@@ -62,6 +63,8 @@ class Estimator:
 
     def __init__(self, footprint: Footprint, train: TrainSection, hardware: Hardware, share: int) -> None:
         self.footprint, self.hardware, self.share = footprint, hardware, share
+        shares_pages = hardware.kind == "cpu" and hardware.processes > 1
+        self.program = PROGRAM_BYTES[hardware.kind] - SHARED_BYTES * shares_pages
         self._train, blocks = train, footprint.blocks
         self._parts = [*blocks, footprint.rest]
         # By the number of blocks that are recomputed.
@@ -108,10 +111,10 @@ class Estimator:
 
         if kind == "cuda":
             host = PROGRAM_BYTES["cpu"] + offloaded + copies + best_model * (not layout.sharded)
-            return Memory(int(PROGRAM_BYTES[kind] + state + working * GAPS[kind]), int(host))
-        # The best model's copy takes the heap's room between two steps.
-        working = working + best_model if layout.sharded else max(working, best_model)
-        return Memory(int(PROGRAM_BYTES[kind] + state + copies + working * GAPS[kind]), 0)
+            return Memory(int(self.program + state + working), int(host))
+        # The best model's copy is made between two steps.
+        working = max(working * (1 if layout.sharded else HEAP_GAPS), best_model)
+        return Memory(int(self.program + state + copies + working), 0)
 
     def step_seconds(self, layout: Layout, products: float | None = None) -> float:
         """`products` is the device's measured rate, in place of a typical one."""

@@ -71,10 +71,13 @@ class Learner:
         try:
             scale = self._scale.value
             weights = {name: scale / (count or 1) for name, count in counts.items()}
-            loss, norm = (value / scale for value in self._measure(self._accumulate(passes, sizes, weights)))
+            loss, norm = self._measure(self._accumulate(passes, sizes, weights))
+            # Done only now, because fp16 would overflow sooner on more processes.
+            correction = self._team.size / scale
+            loss, norm = loss / scale, norm * correction
             if math.isfinite(loss) and math.isfinite(norm):
                 clipping = self._train.clip / (norm + 1e-6) if 0 < self._train.clip < norm else 1
-                self._apply(clipping / scale, step.number)
+                self._apply(clipping * correction, step.number)
                 applied = True
             self._scale.update(applied)
         finally:

@@ -83,7 +83,10 @@ class Network:
         self._graphs = Graphs(self._pass, self.model, self.device.place) if wanted else None
 
     def backward(self, batch: Batch, weights: dict[str, float], together: int, is_last: bool) -> Tensor:
-        """Adds one pass's gradients, and returns its weighted loss. `together` counts all ranks' samples."""
+        """Adds one pass's gradients, as their mean over the processes, and returns its weighted loss.
+
+        `together` counts the pass's samples on all processes.
+        """
         self.team.pulse.beat()
         # One sample has no statistics worth using.
         self._set_mode("alone" if together == 1 else "train")
@@ -100,8 +103,7 @@ class Network:
         with self.device.autocast():
             terms = self._trainer(self.task.loss, tensors)
         loss = torch.stack([term * weights.get(name, 0) for name, term in terms.items()]).sum()
-        # DDP and FSDP take the mean over the processes, where this needs the sum.
-        (loss * self.team.size).backward()
+        loss.backward()
         return loss.detach()
 
     def share_whole_gradients(self) -> None:

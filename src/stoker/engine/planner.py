@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from stoker import wording
-from stoker.engine.estimate import PROGRAM_BYTES, Estimator, Hardware
+from stoker.engine.estimate import Estimator, Hardware
 from stoker.engine.footprint import Footprint, trace
 from stoker.engine.loading import largest_pass
 from stoker.engine.plan import Layout, Plan
@@ -52,7 +52,7 @@ class Planner:
 
     def smaller(self, layout: Layout) -> tuple[Layout, int] | None:
         """What to try after this layout ran out of memory, and the ceiling that chooses it."""
-        fixed = PROGRAM_BYTES[self.hardware.kind]
+        fixed = self.estimator.program
         successor = self.choose(int(fixed + (self._need(layout) - fixed) * SHRINKING))
         # Within a strategy the step can be done again on the spot, so those layouts go first.
         alike = [
