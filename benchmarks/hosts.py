@@ -64,18 +64,8 @@ def network() -> Iterator[None]:
 
 
 def start(host: int, keys: list[str], log: Path) -> subprocess.Popen:
-    torchrun = [
-        *(
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nnodes=2",
-            "--nproc-per-node=2",
-            "--max-restarts=3",
-        ),
-        *("--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", "--rdzv-id=benchmark"),
-        *(f"--rdzv-conf=is_host={int(host == 0)}", f"--local-addr={ADDRESSES[host]}"),
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    torchrun += [f"--node-rank={host}", f"--master-addr={ADDRESSES[0]}", "--master-port=29400"]
     with log.open("a") as output:
         return subprocess.Popen(
             ["ip", "netns", "exec", HOSTS[host], *torchrun, "-m", "stoker", "train", *keys],
@@ -100,27 +90,34 @@ def finish(agents: list[subprocess.Popen], log: Path) -> None:
         raise SystemExit(f"torchrun failed:\n{log.read_text()[-6000:]}")
 
 
+def survive(victim: int, keys: list[str], run: Path, log: Path) -> float:
+    """Returns the seconds that the other host's ranks took to end."""
+    keys = [*keys, f"run.dir={run}"]
+    agents = [start(host, keys, log) for host in (0, 1)]
+    seconds_until(lambda: len(checkpoints(run)) == 2, log)
+    ranks = psutil.Process(agents[1 - victim].pid).children()
+    power_off(victim)
+    noticed = seconds_until(lambda: not any(rank.is_running() for rank in ranks), log)
+    seconds_until(lambda: all(agent.poll() is not None for agent in agents), log)
+    ip("-n", HOSTS[victim], "link", "set", "wire", "up")
+    finish([start(host, keys, log) for host in (0, 1)], log)
+    return noticed
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name, network():
         folder = Path(name)
-        data, log, whole, run = shapes(folder), folder / "log", folder / "whole", folder / "run"
+        data, log, whole = shapes(folder), folder / "log", folder / "whole"
         finish([start(host, [*data, *RUN, f"run.dir={whole}"], log) for host in (0, 1)], log)
 
-        keys = [*data, *RUN, f"run.dir={run}"]
-        agents = [start(host, keys, log) for host in (0, 1)]
-        seconds_until(lambda: len(checkpoints(run)) == 2, log)
-        survivors = psutil.Process(agents[0].pid).children()
-        power_off(1)
-        agents[1].wait()
-        noticed = seconds_until(lambda: not any(rank.is_running() for rank in survivors), log)
-        ip("-n", HOSTS[1], "link", "set", "wire", "up")
-        finish([agents[0], start(1, keys, log)], log)
-
-        told = [line for line in log.read_text().splitlines() if line.startswith(("Rank", "Resuming"))]
-        same = result(run) == result(whole)
-    header = ["seconds until the other host's ranks ended", "what was told", "identical result"]
-    print_table(header, [[f"{noticed:.1f}", " ".join(told), same]])
-    raise SystemExit(not same)
+        rows = []
+        for victim in (1, 0):
+            run, log = folder / f"run-{victim}", folder / f"log-{victim}"
+            noticed = survive(victim, [*data, *RUN], run, log)
+            told = [line for line in log.read_text().splitlines() if line.startswith(("Rank", "Resuming"))]
+            rows.append([victim, f"{noticed:.1f}", " ".join(told), result(run) == result(whole)])
+    print_table(["host killed", "seconds until the other's ranks ended", "told", "identical result"], rows)
+    raise SystemExit(not all(row[-1] for row in rows))
 
 
 if __name__ == "__main__":

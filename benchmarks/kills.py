@@ -16,15 +16,15 @@ from runs import STOKER, checkpoints, print_table, result, shapes, summary
 
 # Batch norm, dropout, random augmentation and an average: all that a resume could get wrong.
 RUN = [
-    "model.name=resnet10t",
+    "model.name=test_resnet",
     "model.drop_path=0.1",
     "data.image_size=32",
     "train.batch_size=16",
-    "train.steps=60",
-    "train.eval_every=10",
+    "train.steps=200",
+    "train.eval_every=25",
     "train.mixup=0.5",
     "train.average=0.9",
-    "run.checkpoint_every=3",
+    "run.checkpoint_every=5",
 ]
 # By what is killed: the keys, and whether the victim is one rank.
 SCENARIOS = {
@@ -54,10 +54,10 @@ def await_moment(process: subprocess.Popen, run: Path, since: float, rng: random
         time.sleep(rng.uniform(0.3, 3))
         return
     wait_for(lambda: log.exists() and log.stat().st_mtime > since)
-    time.sleep(rng.uniform(0, 1.2))
+    time.sleep(rng.uniform(0, 0.8))
     if kind < 0.6:
         wait_for(lambda: is_saving(run, since))
-        time.sleep(rng.uniform(0, 0.08))
+        time.sleep(rng.uniform(0, 0.03))
 
 
 def kill(process: subprocess.Popen, one_rank: bool, rng: random.Random) -> bool:

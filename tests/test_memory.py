@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY_VIT, assert_same_run, before_step, cli, last_state, losses, words
+from helpers import TINY_VIT, assert_same_run, before_step, cli, crash_at, last_state, losses, words
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,6 +21,7 @@ from stoker.runs.folder import Run
 from stoker.spec_loader import load_spec
 from stoker.tasks.classify.task import Classify
 
+LOSS = Classify.loss
 VIT_LARGE = {"model.name": "vit_large_patch16_224", "data.image_size": 224, "run.precision": None}
 
 
@@ -79,7 +80,7 @@ def test_recomputing_changes_nothing_and_keeps_less(keys):
 @pytest.fixture
 def short_of_memory(monkeypatch):
     """From step 3 on, a backward pass over more than 3 samples fails half-way."""
-    steps, loss = [0], Classify.loss
+    steps, loss = [0], LOSS
 
     def fail(_gradient):
         raise torch.OutOfMemoryError("out of memory")
@@ -101,13 +102,44 @@ def short_of_memory(monkeypatch):
 
 @pytest.mark.parametrize("layout", [[], ["run.offload=optimizer"]], ids=["plain", "offloaded"])
 def test_one_process_does_the_step_again_in_smaller_passes(keys, short_of_memory, layout, capsys):
-    keys = keys | TINY_VIT | {"data.image_size": 160}
+    keys = keys | TINY_VIT
     whole = stoker.train("classify", keys, "run.dir=whole")
     with short_of_memory:
         run = stoker.train("classify", keys, layout)
     assert "Out of memory in step 3" in capsys.readouterr().err
     assert run.summary["layout"]["micro_batch"] <= 3
     assert losses(run) == pytest.approx(losses(whole), abs=1e-5)
+
+
+def test_a_model_that_cannot_be_sized_still_shrinks(keys, short_of_memory, monkeypatch, capsys):
+    loss = Classify.loss
+    monkeypatch.setattr(Classify, "loss", lambda *call: bool(call[2]["kept"].sum()) and loss(*call))
+    with short_of_memory:
+        layout = stoker.train("classify", keys, TINY_VIT).summary["layout"]
+    assert "could not be sized" in capsys.readouterr().err
+    assert layout["micro_batch"] == 2
+
+
+def test_a_smaller_plan_is_kept_until_a_key_changes(keys, short_of_memory, monkeypatch):
+    with short_of_memory:
+        shrunk = stoker.train("classify", keys).summary["layout"]
+    monkeypatch.setattr(Classify, "loss", LOSS)
+    assert stoker.train("run", "train.steps=7").summary["layout"] == shrunk
+    assert stoker.train("run", "train.steps=8", "run.memory_gb=50").summary["layout"]["micro_batch"] == 8
+
+
+@pytest.mark.parametrize(
+    "name", ["coat_lite_tiny", "regnetx_002", "test_efficientnet", "swin_tiny_patch4_window7_224"]
+)
+def test_other_architectures_shard_recompute_and_resume(keys, name):
+    keys = keys | {"model.name": name, "train.steps": 3, "train.optimizer": "sgd", "train.lr": 1e-4}
+    plain = stoker.train("classify", keys, "run.dir=plain")
+    for step, strategy in [(2, "fsdp"), (3, "ddp")]:
+        with crash_at(step):
+            stoker.train("classify", keys, f"run.strategy={strategy}", "run.checkpoint_every=1")
+    sharded = stoker.train("classify", keys, "run.strategy=fsdp", "run.recompute=99")
+    assert sharded.summary["layout"]["recompute"] > 2
+    assert losses(sharded) == pytest.approx(losses(plain), abs=2e-3)
 
 
 def test_a_pass_that_is_done_again_updates_the_statistics_once(keys, short_of_memory):
@@ -172,12 +204,11 @@ def test_a_plan_fits_if_any_does_and_shrinking_ends(kind, processes, batch, giga
     hardware = Hardware(Device(torch.device(kind), "bf16", kind, []), processes, gigabytes * 1e9, math.inf)
     planner = Planner(load_spec("classify", {"data.train": "any"}), footprint, hardware, batch, 1)
     layout = planner.choose()
-    assert planner.fits(layout) == planner.fits(planner.choose(ceiling=1))
-    for _ in range(40):
+    assert planner.fits(layout) == any(map(planner.fits, planner._layouts()))
+    for _ in range(20):
         assert layout.micro_batch * processes > 1 or not batch_norm or batch == 1
         if (successor := planner.smaller(layout)) is None:
             return
-        assert planner.estimator.memory(successor[0]).device < planner.estimator.memory(layout).device
-        assert planner.estimator.memory(planner.choose(successor[1])).device <= successor[1]
-        layout = successor[0]
+        assert successor.micro_batch <= layout.micro_batch
+        layout = successor
     pytest.fail("still shrinking")

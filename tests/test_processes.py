@@ -167,7 +167,7 @@ def test_a_nan_that_persists_stops_with_the_step_and_its_samples(keys):
 
 
 def test_running_out_of_memory_relaunches_with_a_smaller_plan(keys):
-    keys = keys | TINY_VIT | {"data.image_size": 160}
+    keys = keys | TINY_VIT
     stoker.train("classify", keys, "run.processes=1", "run.dir=whole")
     told = train(keys, env=faults({"rank": 1, "from": 4, "pass_above": 2, "do": "oom"})).stderr
     assert "Out of memory in step 4" in told
@@ -262,3 +262,39 @@ def test_ranks_that_were_given_other_settings_are_refused(keys):
     for rank in ranks:
         assert "differ in train.seed" in rank.communicate(timeout=60)[1]
         assert rank.returncode == 2
+
+
+SRUN = """#!/bin/bash
+shift
+for node in 0 1; do SLURM_NODEID=$node "$@" & pids+=($!); done
+for pid in "${pids[@]}"; do wait $pid || status=1; done
+exit ${status:-0}
+"""
+SCONTROL = """#!/bin/bash
+if [ "$1" = show ]; then echo 127.0.0.1; else touch requeued; fi
+"""
+
+
+def test_the_manuals_slurm_script_saves_requeues_and_finishes(keys):
+    manual = (Path(__file__).parents[1] / "docs/scaling.md").read_text()
+    for name, text in {
+        "train.sh": manual.split("```bash\n")[1].split("```")[0],
+        "srun": SRUN,
+        "scontrol": SCONTROL,
+    }.items():
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    job = {"SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "SLURM_JOB_ID": "1", "PORT": str(free_port())}
+    job |= {
+        "PATH": f"{Path.cwd()}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = ["./train.sh", "classify", *words(keys)]
+    script = started(command, faults({"step": 2, "do": "sleep 1"}, **job))
+    for agent in psutil.Process(script.pid).children()[0].children():
+        agent.send_signal(signal.SIGUSR1)
+    assert "Saved at step 2 on SIGUSR1" in script.communicate(timeout=60)[1]
+    Path("requeued").unlink()
+    subprocess.run(command, env=os.environ | job, check=True, capture_output=True, timeout=120)
+    assert (Run("run").summary["status"], Run("run").summary["hardware"]["processes"]) == ("finished", 2)
+    assert not Path("requeued").exists()

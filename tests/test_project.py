@@ -34,6 +34,6 @@ def test_imports_point_one_way(package):
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_manual_names_every_key(section):
-    manual = (ROOT / "docs/spec.md").read_text() + (ROOT / "docs/classify.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "classify", "scaling"))
     keys = ClassifySpec.model_fields[section].annotation.model_fields
     assert not [key for key in keys if not re.search(rf"`({section}\.)?{key}`", manual)]

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -286,6 +287,42 @@ def test_more_steps_continue_a_finished_run_on_the_longer_schedule(keys, photos,
         stoker.train("classify", keys)
     assert snapshot(run) == before
     assert stoker.train("run", "train.epochs=5").summary["steps"] == 15
+
+
+def test_a_default_decay_follows_the_longer_run(keys):
+    direct = stoker.train("classify", keys, "train.schedule=step", "train.steps=18", "run.dir=direct")
+    stoker.train("classify", keys, "train.schedule=step")
+    run = stoker.train("run", "train.steps=18")
+    assert [line["lr"] for line in records(run)[6:]] == [line["lr"] for line in records(direct)[6:]]
+    assert stoker.train("run").summary["steps"] == 18
+
+
+@pytest.mark.parametrize("step", [3, 6], ids=["midway", "last-step"])
+def test_a_signal_does_not_wait_for_a_validation(keys, step):
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    with stop_after(step), pytest.raises(stoker.Stopped, match=f"step {step} "):
+        stoker.train("classify", keys)
+    assert step not in [line["step"] for line in records("run", "val")]
+    if step < 6:
+        with crash_at(step + 1):
+            stoker.train("classify", keys)
+    folder = Path(f"run/checkpoints/step-{step:08d}")
+    folder.rename(folder.with_name(f".{folder.name}.old"))  # as if killed while it was saved again
+    assert_same_run(whole, stoker.train("classify", keys))
+    assert Run("run").log_file.read_text().count(f"Resuming after step {step}") == 1 + (step < 6)
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_given_up(keys, monkeypatch):
+    def stale(_path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    with crash_at(5):
+        stoker.train("classify", keys, "run.checkpoint_every=2")
+    before = snapshot("run")
+    monkeypatch.setattr("stoker.engine.checkpoints.checksum", stale)
+    with pytest.raises(stoker.StokerError, match="Try again"):
+        stoker.train("classify", keys)
+    assert snapshot("run") == before
 
 
 def test_a_lengthened_run_resumes_exactly(keys):

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 FAULTS_SHOWN = 20
 
@@ -23,11 +23,11 @@ class InputError(StokerError):
 
 
 class OutOfMemory(StokerError):
-    """A plan did not fit. One that is estimated below `ceiling` may, after a new start."""
+    """A plan did not fit. This smaller `layout` may, after a new start."""
 
-    def __init__(self, message: str, ceiling: int) -> None:
+    def __init__(self, message: str, layout: dict[str, Any]) -> None:
         super().__init__(message)
-        self.ceiling = ceiling
+        self.layout = layout
 
 
 class Stopped(BaseException):
@@ -44,13 +44,13 @@ class Failure:
 
     kind: Literal["death", "hang", "crash", "memory", "error", "input", "stop"]
     text: str
-    number: int = 0  # the memory's ceiling, or the stop's signal
+    detail: Any = None  # the layout to try next, or the stop's signal
 
     @classmethod
     def of(cls, error: BaseException, who: str) -> "Failure":
         match error:
             case OutOfMemory():
-                return cls("memory", str(error), error.ceiling)
+                return cls("memory", str(error), error.layout)
             case Stopped():
                 return cls("stop", str(error), error.exit_status - 128)
             case KeyboardInterrupt():
@@ -63,9 +63,9 @@ class Failure:
     def error(self) -> StokerError | Stopped:
         match self.kind:
             case "memory":
-                return OutOfMemory(self.text, self.number)
+                return OutOfMemory(self.text, self.detail)
             case "stop":
-                return Stopped(self.text, self.number)
+                return Stopped(self.text, self.detail)
         return InputError(self.text) if self.kind == "input" else StokerError(self.text)
 
 

@@ -10,6 +10,7 @@ class Started:
     step: int  # 0, or the step that the run resumes after
     steps: int
     steps_per_epoch: int
+    owes_validation: bool  # of `step`
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,9 @@ def choose_device(
                 )
             torch.cuda.set_device(among[0])
         usable, warning = _probe_cuda()
+        # One process on the CPU among others on GPUs would hang them all.
+        if not usable and among and torch.cuda.is_available():
+            raise InputError(f"GPU {among[0]} cannot be used. {warning}")
         if wanted == "cuda" and not usable:
             raise InputError(f"run.device=cuda cannot be used. {warning or 'No CUDA GPU was found.'}")
         kind = "cuda" if usable else "mps" if torch.backends.mps.is_available() and not among else "cpu"

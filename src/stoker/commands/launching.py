@@ -1,6 +1,5 @@
 """Runs a job: in this process, in processes of its own with restarts, or as one of torchrun's."""
 
-import gc
 import importlib
 import multiprocessing
 import os
@@ -67,6 +66,7 @@ def _gpu_count(run: RunSection) -> int:
 
 def _train_here(job: Job) -> None:
     from stoker.commands.training import train
+    from stoker.engine.fitting import free_memory
     from stoker.engine.team import Team
 
     while True:
@@ -74,8 +74,8 @@ def _train_here(job: Job) -> None:
             return train(job, Team())
         except OutOfMemory as shortage:
             _announce(str(shortage))
-            job = replace(job, ceiling=shortage.ceiling)
-        gc.collect()
+            job = replace(job, layout=shortage.layout)
+        free_memory()
 
 
 def _supervise(job: Job, count: int, context: Any) -> None:
@@ -94,7 +94,7 @@ def _supervise(job: Job, count: int, context: Any) -> None:
                 raise failure.error()
             if failure.kind == "memory":
                 _announce(failure.text)
-                job = replace(job, ceiling=failure.number)
+                job = replace(job, layout=failure.detail)
             elif failure.kind in WORTH_A_RESTART and restarts < allowed:
                 restarts += 1
                 _announce(f"{failure.text}\nRestart {restarts} of {allowed}, from the last checkpoint.")

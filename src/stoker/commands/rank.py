@@ -65,7 +65,7 @@ def join_torchrun(job: Job) -> None:
         if team.leads:
             record_failure(job.run, failure)
         if team.local_rank == 0 or not relayed:
-            print(failure.text, file=sys.stderr)
+            sys.stderr.write(f"{failure.text}\n")  # in one piece, since others may write too
         _exit(failure.error().exit_status)
 
     _train_watched(job, team, os.environ["MASTER_ADDR"], end)

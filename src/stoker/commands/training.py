@@ -4,7 +4,6 @@ import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +16,19 @@ from stoker.engine.checkpoints import Checkpoint, Checkpoints, Progress, find_la
 from stoker.engine.doubts import doubts
 from stoker.engine.fitting import Fitted, shortage
 from stoker.engine.learner import Learner, count_parameters
+from stoker.engine.loading import Feed, Share
 from stoker.engine.loop import Loop
-from stoker.engine.plan import Layout, make_plan
-from stoker.engine.planner import planner_for
+from stoker.engine.plan import Layout, make_plan, worker_count
+from stoker.engine.planner import PINS, planner_for
 from stoker.engine.team import Team
 from stoker.errors import Failure, InputError, Stopped
 from stoker.events import Reporter, Sink, Status
 from stoker.files import full_disk_explained
 from stoker.hardware import Device, choose_device, is_out_of_memory
-from stoker.runs.display import LogFile, screen
-from stoker.runs.folder import Origin, given_keys
-from stoker.runs.records import Records, failure_fields
+from stoker.runs import opening
+from stoker.runs.display import screen
+from stoker.runs.records import failure_fields
 from stoker.runs.resuming import WAYS_OUT, Job, lengthening, require_same_data
-from stoker.runs.tensorboard import TensorBoard
 from stoker.tasks.registry import task_type
 
 ESTIMATE_TOLERANCE = 1.25  # a plan within this much of the memory gets its try
@@ -88,19 +87,18 @@ class _Attempt:
         self._planner = planner_for(self._task, splits["train"], self._plan, hardware)
         layout = team.from_leader(self._choose_layout)
         stack.enter_context(self._device.session(self._spec.run.memory_gb, lean=layout.sharded))
+        feed = self._start_feed(layout, checkpoint)
         learner, progress = self._start_learner(layout, checkpoint)
         report = Reporter([*self._screens, *(self._open_folder(learner, layout) if team.leads else [])])
         self._require_shared_folder()
         self._introduce(report, layout)
 
         with _outcome_recorded(report), full_disk_explained(run), _saving(team) as background:
-            fitted = Fitted(learner, splits["train"], self._plan, self._planner, layout, report)
+            fitted = Fitted(learner, feed, self._planner, layout, report)
             best = BestModel(learner.network, run.model_folder, background)
             checkpoints = Checkpoints(run.checkpoints_folder, self._spec.run, team, background, self._damaged)
             try:
-                Loop(
-                    splits, self._plan, learner, fitted, best, checkpoints, background, report, progress
-                ).run()
+                Loop(splits, self._plan, fitted, best, checkpoints, report, progress).run()
             except Stopped as stop:
                 report(Status({"status": "stopped"}))
                 return stop
@@ -140,6 +138,8 @@ class _Attempt:
                 f"{self._run} is finished and has no checkpoint to go on from. To start from its best model, "
                 f"give model.name={self._run} and another run.dir. Or: {WAYS_OUT}"
             )
+        elif self._damaged:
+            self._data.warnings.append("No checkpoint can be used, so the run starts again from step 1.")
         if change:
             changes, change = self._summary.setdefault("changes", []), {"step": step} | change
             changes += [] if change in changes else [change]
@@ -150,13 +150,30 @@ class _Attempt:
         return checkpoint
 
     def _choose_layout(self) -> Layout:
-        # After a shortage under torchrun, only the run's folder remembers it.
-        same = self._summary.get("hardware") == self._hardware()
-        ceiling = self._job.ceiling or (self._summary.get("memory_ceiling") if same else None)
-        layout = self._planner.choose(ceiling)
+        """One that a shortage has forced stays, until the hardware or the keys that shape it change."""
+        if (earlier := self._summary.pop("shrunk_to", None)) and self._summary[
+            "hardware"
+        ] == self._hardware():
+            keys = {*PINS, "memory_gb"}
+            if self._run.read_spec({}).run.model_dump(include=keys) == self._spec.run.model_dump(
+                include=keys
+            ):
+                self._summary["shrunk_to"] = earlier
+        if forced := self._job.layout or self._summary.get("shrunk_to"):
+            self._summary["shrunk_to"] = forced
+            return Layout(**forced)
+        layout = self._planner.choose()
         if not self._planner.fits(layout, ESTIMATE_TOLERANCE):
             raise InputError(self._planner.advice(layout))
         return layout
+
+    def _start_feed(self, layout: Layout, checkpoint: Checkpoint | None) -> Feed:
+        team, device = self._team, self._device
+        share = Share(layout.micro_batch, team.rank, team.size)
+        workers = worker_count(self._spec, device, team.local_size)
+        feed = Feed(self._data.splits["train"], self._plan, share, workers, device)
+        self._stack.enter_context(closing(feed)).start(checkpoint.progress.step + 1 if checkpoint else 1)
+        return feed
 
     def _start_learner(self, layout: Layout, checkpoint: Checkpoint | None) -> tuple[Learner, Progress]:
         if layout.sharded:
@@ -173,40 +190,14 @@ class _Attempt:
         return learner, Progress(base=base)
 
     def _open_folder(self, learner: Learner, layout: Layout) -> list[Sink]:
-        run, spec, summary = self._run, self._spec, self._summary
-        for stale in ("error", "memory_ceiling", "test", "seconds_after_best"):
-            summary.pop(stale, None)
-        summary |= {"task": spec.task, "status": "running", "data": self._identity}
-        summary |= count_parameters(learner.model) | {
-            "layout": layout._asdict(),
-            "hardware": self._hardware(),
-        }
-        libraries = {name: version(name) for name in ("stoker", "torch", "timm")}
-        summary["versions"] = {"python": platform.python_version()} | libraries
+        run, spec = self._run, self._spec
+        self._summary |= {"task": spec.task, "data": self._identity} | count_parameters(learner.model)
+        self._summary |= {"layout": layout._asdict(), "hardware": self._hardware()}
         if self._resuming:
-            # The summary first: a finished run must not be left finished at a length that it never had.
-            run.write_summary(summary)
-            origin = run.origin.at_length_of(spec)
-        else:
-            self._claim_folder()
-            origin = Origin(given_keys(self._job.asked), spec.computed(), self._data.digests)
-        run.write_spec(spec)
-        run.write_origin(origin)
-        sinks = [
-            Records(run, summary),
-            LogFile(spec.train.metric, run.log_file),
-            TensorBoard(run.tensorboard_folder),
-        ]
-        return [self._stack.enter_context(closing(sink)) for sink in sinks]
-
-    def _claim_folder(self) -> None:
-        run = self._run
-        if run.exists() and not self._job.resumes():
-            with run.locked():
-                self._data.notes.append(f"Moved the earlier run to {run.move_aside()}.")
-        self._stack.enter_context(run.locked())
-        if run.exists():
-            raise InputError(f"Another process has started a run in {run} meanwhile. Choose another run.dir.")
+            opening.go_on(run, spec, self._summary)
+        elif moved := opening.begin(self._job, spec, self._data.digests, self._stack):
+            self._data.notes.append(f"Moved the earlier run to {moved}.")
+        return opening.open_sinks(run, spec, self._summary, self._stack)
 
     def _hardware(self) -> dict[str, Any]:
         device: Device = self._device
@@ -233,10 +224,13 @@ class _Attempt:
             f"lr {spec.train.lr:g}, {spec.train.recipe} recipe, "
             f"{self._device.precision} on {self._device.name}"
         )
+        reason = (
+            "A larger plan ran out of memory." if "shrunk_to" in self._summary else planner.reason(layout)
+        )
         need, room = planner.estimator.memory(layout).device, planner.hardware.memory
         report.note(
             f"Layout {layout.described(self._team.size)}, in up to {wording.gigabytes(need)} "
-            f"of {wording.gigabytes(room)}. {planner.reason(layout)}"
+            f"of {wording.gigabytes(room)}. {reason}"
         )
         for note in data.notes:
             report.note(note)

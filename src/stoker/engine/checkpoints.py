@@ -1,6 +1,7 @@
 """Checkpoints: whole or absent, written beside training, verified when read, and free of pickles."""
 
 import json
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -16,8 +17,8 @@ from stoker.engine import shards
 from stoker.engine.background import Background
 from stoker.engine.shards import State
 from stoker.engine.team import Team
-from stoker.errors import InputError
-from stoker.files import checksum, draft_of, write_folder
+from stoker.errors import InputError, StokerError
+from stoker.files import checksum, draft_of, whole_folder, write_folder
 from stoker.spec import RunSection
 
 FORMAT = 1
@@ -54,13 +55,24 @@ class Checkpoint(NamedTuple):
 def find_latest(folder: Path, team: Team, damaged: Callable[[Path, str], None]) -> Checkpoint | None:
     """The newest one that is whole. The processes divide the reading among them."""
     for name in team.from_leader(lambda: [path.name for path in _newest_first(folder)]):
-        cause = None
+        path, cause = whole_folder(folder / name) or folder / name, None
         try:
-            progress = _verify(folder / name, team)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            progress = _verify(path, team)
+        except (
+            FileNotFoundError,
+            NotADirectoryError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+        ) as error:
             cause = str(error)
+        except OSError as error:  # may pass, and going back would cost the steps since the one before
+            raise StokerError(
+                f"{path} cannot be read: {error}. Try again, or delete it to go back."
+            ) from None
         if not (causes := list(filter(None, team.gather(cause)))):
-            return Checkpoint(folder / name, progress)
+            return Checkpoint(path, progress)
         damaged(folder / name, f"Checkpoint {name} is damaged and is not used: {causes[0]}")
     return None
 
@@ -71,7 +83,7 @@ class Checkpoints:
     def __init__(
         self, folder: Path, run: RunSection, team: Team, background: Background, unusable: list[Path]
     ) -> None:
-        self._folder, self._run, self._team, self._background = folder, run, team, background
+        self._folder, self._run, self._team, self.background = folder, run, team, background
         self._unusable = set(unusable)
         self._due_at = time.monotonic() + AUTO_SECONDS
         self._buffers: State = {}
@@ -88,7 +100,7 @@ class Checkpoints:
         is_coming = time.monotonic() >= self._due_at - WARNING_SECONDS if every == "auto" else every < steps
         if is_coming and self._job is None:
             live = self._own(state())
-            self._job = self._background.submit(lambda: self._buffers.update(shards.host_buffers(live)))
+            self._job = self.background.submit(lambda: self._buffers.update(shards.host_buffers(live)))
 
     def save(self, progress: Progress, state: State, goes_on: bool) -> None:
         """If training goes on, it waits only for a copy in memory. Otherwise nothing is copied."""
@@ -107,7 +119,7 @@ class Checkpoints:
             pause = max(AUTO_SECONDS, stall / AUTO_STALL_SHARE, (now - began) / AUTO_WRITING_SHARE)
             self._due_at = began + pause
 
-        self._job = self._background.submit(write)
+        self._job = self.background.submit(write)
 
     def _own(self, state: State) -> State:
         """This process's rows, and its turns among the tensors that all hold whole."""
@@ -118,6 +130,8 @@ class Checkpoints:
 
     def _write(self, progress: dict[str, Any], state: State) -> None:
         team, path = self._team, self._folder / f"step-{progress['step']:08d}"
+        if team.leads:
+            self._remove_drafts()  # those of killed saves may hold the room that this one needs
         with write_folder(path) if team.leads else nullcontext(draft_of(path)) as draft:
             team.gather("the folder is there", team.saving)
             own = shards.write(state, draft, team, self._after_file)
@@ -131,20 +145,25 @@ class Checkpoints:
         usable = [other for other in _newest_first(self._folder) if other not in self._unusable]
         for other in [*usable[self._run.keep_checkpoints :], *self._unusable]:
             # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
-            shutil.rmtree(draft_of(other), ignore_errors=True)
-            other.rename(draft_of(other))
+            while found := whole_folder(other):
+                found.rename(draft_of(other))
+                self._remove_drafts()
         self._unusable.clear()
-        for leftover in self._folder.glob(".step-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _remove_drafts(self) -> None:
+        for draft in self._folder.glob(draft_of(Path("step-*")).name):
+            shutil.rmtree(draft, ignore_errors=True)
 
     def _after_file(self) -> None:
         self._team.pulse.beat()
-        if self._background.abandoned.is_set():
+        if self.background.abandoned.is_set():
             raise InterruptedError
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-" + "[0-9]" * 8), reverse=True)
+    """Also of one that a kill caught between the two renames of being saved again."""
+    found = (re.fullmatch(r"(step-\d{8})|\.(step-\d{8})\.old", path.name) for path in folder.glob("*"))
+    return sorted({folder / (match[1] or match[2]) for match in found if match}, reverse=True)
 
 
 def _digest(content: object) -> str:

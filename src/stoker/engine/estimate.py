@@ -22,7 +22,7 @@ class Speeds(NamedTuple):
     memory: float  # bytes a second
     call: float  # seconds for any one operation, forward and backward
     link: float  # bytes a second between processes
-    host_update: float = 1e9  # parameters a second in an offloaded optimizer
+    host_update: float = 1e9  # parameters a second in the offloaded optimizers of a host
     host_link: float = 12e9
 
 
@@ -35,6 +35,7 @@ SPEEDS = {
 PROGRAM_BYTES = {"cpu": 0.85e9, "cuda": 0.1e9, "mps": 0.3e9}
 SHARED_BYTES = 0.2e9  # of that, what the processes of one host do not each count
 HEAP_GAPS = 1.2
+PINNING = 1.2  # torch rounds each pinned tensor up to a power of two
 LIVE_ACTIVATIONS = 3  # of the widest kind, beside the kept ones
 SHARDING_OVERHEAD = {"ddp": 1.0, "zero2": 1.1, "fsdp": 1.15}
 
@@ -110,7 +111,7 @@ class Estimator:
             working = max(working, gradients) + min(working, gradients) / 4
 
         if kind == "cuda":
-            host = PROGRAM_BYTES["cpu"] + offloaded + copies + best_model * (not layout.sharded)
+            host = PROGRAM_BYTES["cpu"] + (offloaded + copies) * PINNING + best_model * (not layout.sharded)
             return Memory(int(self.program + state + working), int(host))
         # The best model's copy is made between two steps.
         working = max(working * (1 if layout.sharded else HEAP_GAPS), best_model)
@@ -129,7 +130,7 @@ class Estimator:
         traffic = 4 * (gathers * total + trained * (passes if layout.sharded else 2))
         seconds += traffic * (processes - 1) / processes / speeds.link
         if layout.offload == "optimizer":
-            seconds += (traffic / speeds.host_link + trained / speeds.host_update) / processes
+            seconds += traffic / speeds.host_link / processes + trained / speeds.host_update
         else:
             seconds += 32 * trained / speeds.memory
         return seconds * SHARDING_OVERHEAD[layout.strategy]

@@ -1,5 +1,6 @@
 """Replays a whole pass as one CUDA graph, where launching its kernels takes longer than running them."""
 
+import gc
 import random
 import warnings
 from collections.abc import Callable, Hashable
@@ -74,6 +75,7 @@ class Graphs:
 
     def _capture(self, batch: Batch, weights: dict[str, float]) -> _Captured:
         self._captures += 1
+        gc.collect()  # an earlier run's tensors must not be freed in the middle of it
         graph, tensors = torch.cuda.CUDAGraph(), batch.on(self._place)
         factors = {name: torch.zeros((), device=self._place) for name in weights}
         # Other threads go on pinning batches and writing checkpoints.

@@ -64,6 +64,36 @@ class TrainingPasses(Dataset[list[Batch]]):
         return [_batch_or_filler(self._samples, part, spares, step) for part in divide(units, self._share)]
 
 
+class Feed:
+    """A process's training passes, step after step.
+
+    Start it before the model is built: a worker forked later would keep a copy of all that then changes.
+    """
+
+    def __init__(self, samples: Samples, plan: Plan, share: Share, workers: int, device: Device) -> None:
+        self.samples, self.plan = samples, plan
+        self._share, self._workers, self._device = share, workers, device
+        self._loader: Generator[list[Batch], None, None] | None = None
+        self._next = 0
+
+    def start(self, step: int) -> None:
+        self.close()
+        passes, steps = TrainingPasses(self.samples, self.plan, self._share), range(step, self.plan.steps + 1)
+        self._loader, self._next = load(passes, steps, self._workers, self._device), step
+
+    def passes(self, step: int, micro_batch: int) -> list[Batch]:
+        if (step, micro_batch) != (self._next, self._share.micro_batch):
+            self._share = self._share._replace(micro_batch=micro_batch)
+            self.start(step)
+        assert self._loader
+        self._next += 1
+        return next(self._loader)
+
+    def close(self) -> None:
+        if self._loader:
+            self._loader.close()
+
+
 def largest_pass(samples: Samples, plan: Plan, micro_batch: int) -> Batch:
     step = Step(plan.steps, plan.steps)
     units = samples.units(samples.largest(plan.order.batch_size), step)
@@ -91,7 +121,13 @@ class ValidationPasses(Dataset[Batch]):
 
 
 def load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Generator[Any, None, None]:
-    workers = min(workers, len(keys) // 2)
+    """The workers start now, and end when the result is closed."""
+    batches = _load(dataset, keys, min(workers, len(keys) // 2), device)
+    next(batches)
+    return batches
+
+
+def _load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Generator[Any, None, None]:
     loader = DataLoader(
         dataset,
         batch_size=None,
@@ -104,6 +140,7 @@ def load(dataset: Dataset[Any], keys: range, workers: int, device: Device) -> Ge
     )
     batches = iter(loader)
     try:
+        yield None
         yield from batches
     finally:
         # Left to the collector, this would not happen while a traceback holds the iterator.

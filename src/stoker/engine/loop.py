@@ -2,15 +2,14 @@
 
 import signal
 import time
+from collections.abc import Callable
 from contextlib import closing
 
 from stoker import wording
-from stoker.engine.background import Background
 from stoker.engine.best import BestModel
 from stoker.engine.checkpoints import Checkpoints, Progress
 from stoker.engine.fitting import Fitted
 from stoker.engine.journal import Journal
-from stoker.engine.learner import Learner
 from stoker.engine.loading import largest_pass
 from stoker.engine.plan import Plan
 from stoker.engine.shards import State
@@ -19,7 +18,7 @@ from stoker.engine.validation import numbers, validate
 from stoker.engine.weights import frozen_names, require_finite
 from stoker.errors import OutOfMemory, StokerError, Stopped
 from stoker.events import Reporter, Scored, Started, Status
-from stoker.tasks.protocol import Metrics, Samples
+from stoker.tasks.protocol import Metrics, Samples, Step
 
 
 class Loop:
@@ -27,35 +26,34 @@ class Loop:
         self,
         splits: dict[str, Samples],
         plan: Plan,
-        learner: Learner,
         fitted: Fitted,
         best: BestModel,
         checkpoints: Checkpoints,
-        background: Background,
         report: Reporter,
         progress: Progress,
     ) -> None:
-        self.splits, self.plan, self.learner, self.fitted, self.best = splits, plan, learner, fitted, best
-        self.checkpoints, self.background, self.report, self.progress = (
-            checkpoints,
-            background,
-            report,
-            progress,
+        self.splits, self.plan, self.fitted, self.best = splits, plan, fitted, best
+        self.checkpoints, self.report, self.progress = checkpoints, report, progress
+        self.learner, self.network, self.team = (
+            fitted.learner,
+            fitted.learner.network,
+            fitted.learner.network.team,
         )
-        self.network, self.team = learner.network, learner.network.team
         self.journal = Journal(progress, plan, splits["train"], self.network.device, report)
+        self.signals = StopSignals(impatient=not self.team.launched)
 
     def run(self) -> None:
         plan, progress = self.plan, self.progress
-        self.report(Started(progress.step, plan.steps, plan.order.steps_per_epoch))
-        with StopSignals(impatient=not self.team.launched) as signals, closing(self.fitted):
+        self.report(Started(progress.step, plan.steps, plan.order.steps_per_epoch, self._owes_validation()))
+        with self.signals, closing(self.fitted):
             self.fitted.start()
             while not self._is_over():
-                self._step()
-                if plan.validates_at(progress.step):
+                if not self._owes_validation():
+                    self._step()
+                if self._owes_validation():
                     self._validate()
-                self.background.check()
-                stop, is_due = self._agree(signals.received)
+                self.checkpoints.background.check()
+                stop, is_due = self._agree()
                 goes_on = not (stop or self._is_over())
                 if is_due or not goes_on:
                     self._save(goes_on)
@@ -66,7 +64,14 @@ class Loop:
                     raise Stopped(f"Saved at step {progress.step} on {name}. The same command resumes.", stop)
         self._conclude()
 
+    def _owes_validation(self) -> bool:
+        """A signal cuts a validation short, and leaves it to the next start."""
+        step, validated = self.progress.step, self.progress.validated
+        return step > (validated[-1][0] if validated else 0) and self.plan.validates_at(step)
+
     def _is_over(self) -> bool:
+        if self._owes_validation():
+            return False
         if self.progress.step >= self.plan.steps:
             return True
         patience, best = self.network.task.spec.train.patience, self.best.scores
@@ -77,18 +82,18 @@ class Loop:
     def _step(self) -> None:
         began = time.monotonic()
         try:
-            update = self.fitted.step(self.progress.step + 1)
+            update = self.fitted.step(Step(self.progress.step + 1, self.plan.steps))
         except OutOfMemory:
             if self.team.size == 1 and self.progress.step and not self.learner.is_torn:
                 self._checkpoint(goes_on=False)  # so that the new start does only this step again
             raise
         self.journal.add_step(update, time.monotonic() - began)
 
-    def _agree(self, received: int | None) -> tuple[int, bool]:
+    def _agree(self) -> tuple[int, bool]:
         """Signals reach the processes at different moments, and their clocks differ."""
         progress = self.progress
         is_due = self.team.leads and self.checkpoints.due(progress.step)
-        stop, due, memory = self.team.highest(received or 0, is_due, progress.peak_memory_bytes)
+        stop, due, memory = self.team.highest(self.signals.received or 0, is_due, progress.peak_memory_bytes)
         progress.peak_memory_bytes = int(memory)
         return int(stop), bool(due)
 
@@ -96,7 +101,9 @@ class Loop:
         began, step = time.monotonic(), self.progress.step
         self.network.agree_on_buffers()
         with self.learner.average.applied():
-            metrics = self._score("val")
+            metrics = self._score("val", lambda: bool(self.team.highest(self.signals.received or 0)[0]))
+            if not metrics:
+                return
             self.best.offer(step, metrics)
         self.network.device.release_memory()
         self.journal.add_validation(time.monotonic() - began)
@@ -104,10 +111,10 @@ class Loop:
         self.report(Scored(step, "val", numbers(metrics), is_best))
         self.journal.report_status(self.best.scores)
 
-    def _score(self, split: str) -> Metrics:
+    def _score(self, split: str, is_stopped: Callable[[], bool] = bool) -> Metrics:
         samples, fitted = self.splits[split], self.fitted
         return fitted.retried(
-            lambda: validate(self.network, samples, fitted.layout.micro_batch, self.journal.skip),
+            lambda: validate(self.network, samples, fitted.layout.micro_batch, self.journal.skip, is_stopped),
             f"on the {split} data",
         )
 
@@ -126,7 +133,7 @@ class Loop:
         self.journal.report_status(self.best.scores)
         self.checkpoints.save(self.progress, self._state(), goes_on)
         if not goes_on:
-            self.background.finish()
+            self.checkpoints.background.finish()
 
     def _state(self) -> State:
         left_out = {f"model.{name}" for name in frozen_names(self.learner.model) if self.progress.base}

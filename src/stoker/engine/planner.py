@@ -28,6 +28,11 @@ def planner_for(task: Task, samples: Samples, plan: Plan, hardware: Hardware) ->
     return Planner(task.spec, footprint, hardware, len(units), max(len(unit.indices) for unit in units))
 
 
+def _thrift(layout: Layout) -> tuple[int, ...]:
+    sharding = ("ddp", "zero2", "fsdp").index(layout.strategy)
+    return sharding, layout.offload == "optimizer", -layout.micro_batch, layout.recompute
+
+
 class Planner:
     def __init__(self, spec: Spec, footprint: Footprint, hardware: Hardware, units: int, unit: int) -> None:
         self._spec, self.footprint, self.hardware = spec, footprint, hardware
@@ -41,28 +46,31 @@ class Planner:
                 "An Apple GPU cannot shard or offload. Leave run.strategy and run.offload at auto."
             )
 
-    def choose(self, ceiling: int | None = None) -> Layout:
-        """If nothing fits, the smallest. `ceiling` comes from a plan that has run out of memory."""
-        layouts = self._layouts(shrinking=ceiling is not None)
-        room = min(HEADROOM * self.hardware.memory, ceiling or math.inf)
-        roomy = [layout for layout in layouts if self._need(layout) <= room and self.fits(layout)]
-        if roomy:
+    def choose(self) -> Layout:
+        """If nothing fits, the smallest."""
+        layouts, room = self._layouts(), HEADROOM * self.hardware.memory
+        if roomy := [layout for layout in layouts if self._need(layout) <= room and self.fits(layout)]:
             return min(roomy, key=self._preference)
         return min(layouts, key=lambda one: (not self.fits(one), self._need(one), self._preference(one)))
 
-    def smaller(self, layout: Layout) -> tuple[Layout, int] | None:
-        """What to try after this layout ran out of memory, and the ceiling that chooses it."""
-        fixed = self.estimator.program
-        successor = self.choose(int(fixed + (self._need(layout) - fixed) * SHRINKING))
-        # Within a strategy the step can be done again on the spot, so those layouts go first.
-        alike = [
+    def smaller(self, layout: Layout) -> Layout | None:
+        """What to try after this layout has run out of memory. It gives up something, and regains nothing."""
+        leaner = [
             other
             for other in self._layouts(shrinking=True)
-            if other[:2] == layout[:2] and self._need(other) < self._need(layout)
+            if other != layout
+            and all(new >= old for new, old in zip(_thrift(other), _thrift(layout), strict=True))
+            and self.estimator.memory(other).host <= self.hardware.host_memory
         ]
-        if alike and successor not in alike:
-            successor = min(alike, key=self._need)
-        return (successor, self._need(successor)) if self._need(successor) < self._need(layout) else None
+        fixed = self.estimator.program
+        target = fixed + (self._need(layout) - fixed) * SHRINKING
+        enough = [other for other in leaner if self._need(other) <= target and not self.footprint.unknown]
+        # The estimate has been wrong once, so this is worth a try even where it promises little.
+        half = min(layout.micro_batch - 1, math.ceil(layout.micro_batch / 2))
+        halved = [other for other in leaner if other[:2] == layout[:2] and other.micro_batch <= half]
+        if options := enough or halved:
+            return min(options, key=self._preference)
+        return min(leaner, key=self._need, default=None)
 
     def fits(self, layout: Layout, tolerance: float = 1.0) -> bool:
         device, host = self.estimator.memory(layout)

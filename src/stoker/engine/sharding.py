@@ -1,5 +1,6 @@
 """Divides a model's parameters among the processes, and finds each process's part of a tensor."""
 
+from collections import Counter
 from collections.abc import Collection
 
 import torch
@@ -25,7 +26,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def materialize(module: nn.Module, place: torch.device, contiguous: Collection[Tensor] = ()) -> None:
-    """Moves a module, and gives its meta parameters memory. Tied parameters stay tied."""
+    """Moves a module, and gives its meta tensors memory. Tied parameters stay tied."""
     for weight in module.parameters():
         if weight.is_meta:
             layout = torch.contiguous_format if weight in contiguous else torch.preserve_format
@@ -35,13 +36,17 @@ def materialize(module: nn.Module, place: torch.device, contiguous: Collection[T
             weight.data = weight.data.to(place)
     for owner in module.modules():
         for name, buffer in owner.named_buffers(recurse=False):
-            setattr(owner, name, buffer.to(place))
+            setattr(
+                owner, name, torch.empty_like(buffer, device=place) if buffer.is_meta else buffer.to(place)
+            )
 
 
 def shard(root: nn.Module, blocks: list[nn.Module], layout: Layout, device: Device, team: Team) -> None:
     """Takes a model with meta parameters. No more than one block is ever whole."""
     mesh = init_device_mesh(device.place.type, (team.size,))
-    whole = {weight for weight in root.parameters() if not is_shardable(weight)}
+    users = Counter(weight for block in blocks for weight in block.parameters())
+    # A weight that blocks share cannot come and go with any one of them.
+    whole = {weight for weight in root.parameters() if not is_shardable(weight) or users[weight] > 1}
     # Autocast would narrow these weights anyway. Gathering them narrow halves the traffic.
     precision = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
     offload = OffloadPolicy()

@@ -117,13 +117,15 @@ class _Writer(dcp.HuggingFaceStorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         tensors: dict[str, Tensor] = {}
-        offsets, size = {}, 0
+        offsets, size, addresses = {}, 0, set[int]()
         for number, item in enumerate(plan.items, 1):
             values = planner.resolve_data(item)
             assert isinstance(values, Tensor) and item.tensor_data
-            # Over numpy, tensors that share their memory no longer look as if they did.
-            flat = torch.from_numpy(values.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-            tensors[item.index.fqn] = flat.view(values.dtype).view(values.shape) if flat.numel() else values
+            values = values.cpu().contiguous()
+            # safetensors refuses two names for the same memory, as tied weights are.
+            is_tied = values.data_ptr() in addresses
+            addresses.add(values.data_ptr())
+            tensors[item.index.fqn] = values.clone() if is_tied else values
             offsets[item.index.fqn] = {"saved_offsets": item.tensor_data.chunk.offsets}
             size += values.nbytes
             if size >= FILE_BYTES or number == len(plan.items):

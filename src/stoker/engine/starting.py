@@ -28,33 +28,44 @@ def begin(task: Task, device: Device, team: Team, layout: Layout) -> tuple[Learn
     with team.pulse.resting():  # this may download
         if layout.sharded:
             model = skeleton(task)
-            weights = spilled(lambda: _initial_model(task)) if team.leads else {}
+            weights = spilled(lambda: _build(task, initial_weights=True)) if team.leads else {}
         else:
-            model = _initial_model(task)
-            narrow_weights(model, task.spec.train)
+            model = _build(task, initial_weights=True)
             weights = model.state_dict()
         frozen = frozen_names(model)
         own = {"name": task.spec.model.name, "revision": task.revision}
         base = team.gather(own | {"checksum": digest(weights, model, frozen) if team.leads else None})[0]
+    unfilled = dict.fromkeys([*model.state_dict(), *_empty_buffers(model)] if layout.sharded else [])
     network = Network(task, model, device, team, layout)
-    if layout.sharded:
-        fill(network, weights, list(model.state_dict()))
+    fill(network, weights, unfilled)
     del weights
     return Learner(network), base if frozen else None
 
 
 def resume(task: Task, device: Device, team: Team, layout: Layout, checkpoint: Checkpoint) -> Learner:
-    model, base = skeleton(task), checkpoint.progress.base
-    network = Network(task, model, device, team, layout)
-    learner = Learner(network)
-    left_out = frozen_names(model) if base else []
+    base = checkpoint.progress.base
     with team.pulse.resting():
-        missing = shards.read(learner.state(), checkpoint.folder, team)
-        weights = _frozen_weights(task, model, base) if base and team.leads else {}
+        model = skeleton(task) if layout.sharded else _build(task, initial_weights=False)
+        left_out, empty = frozen_names(model) if base else [], _empty_buffers(model)
+        weights: Weights = {}
+        if base and team.leads:
+            weights = _frozen_weights(task, model, base)
+        elif empty and team.leads:
+            weights = spilled(lambda: _build(task, initial_weights=False))
         team.meet()
-    fill(network, weights, left_out)
-    _require_whole(checkpoint.folder, missing, left_out)
+    network = Network(task, model, device, team, layout)
+    fill(network, weights, [*left_out, *empty])
+    del weights
+    learner = Learner(network)
+    with team.pulse.resting():
+        _require_whole(checkpoint.folder, shards.read(learner.state(), checkpoint.folder, team), left_out)
+        team.meet()
     return learner
+
+
+def _empty_buffers(model: nn.Module) -> list[str]:
+    """Those of a skeleton that were made on their module's device."""
+    return [name for name, buffer in model.named_buffers() if buffer.is_meta]
 
 
 def _require_whole(checkpoint: Path, missing: set[str], left_out: list[str]) -> None:
@@ -67,9 +78,11 @@ def _require_whole(checkpoint: Path, missing: set[str], left_out: list[str]) -> 
         )
 
 
-def _initial_model(task: Task) -> nn.Module:
+def _build(task: Task, initial_weights: bool) -> nn.Module:
     torch.manual_seed(torch_seed(task.spec.train.seed, Stream.INIT))
-    return task.build_model(initial_weights=True)
+    model = task.build_model(initial_weights)
+    narrow_weights(model, task.spec.train)
+    return model
 
 
 def _frozen_weights(task: Task, model: nn.Module, base: dict[str, Any]) -> Weights:
@@ -80,7 +93,7 @@ def _frozen_weights(task: Task, model: nn.Module, base: dict[str, Any]) -> Weigh
             if digest(weights := spilled(lambda: task.load_model(best)), model, names) == base["checksum"]:
                 return weights
     task.revision = base["revision"]
-    weights = spilled(lambda: _initial_model(task))
+    weights = spilled(lambda: _build(task, initial_weights=True))
     if (found := digest(weights, model, names)) != base["checksum"]:
         raise InputError(
             f"The weights of {base['name']} are not those that the run began with: their checksum is "

@@ -14,7 +14,14 @@ from stoker.tasks.protocol import Metrics, Samples
 PASSES_PER_WORKER = 8  # fewer do not repay a worker's start
 
 
-def validate(network: Network, samples: Samples, micro_batch: int, skip: Callable[[Fault], None]) -> Metrics:
+def validate(
+    network: Network,
+    samples: Samples,
+    micro_batch: int,
+    skip: Callable[[Fault], None],
+    is_stopped: Callable[[], bool] = bool,
+) -> Metrics:
+    """Returns nothing if `is_stopped`, which all processes ask before each pass."""
     task, team, device = network.task, network.team, network.device
     passes = ValidationPasses(samples, Share(micro_batch, team.rank, team.size))
     workers = min(worker_count(task.spec, device, team.local_size), len(passes) // PASSES_PER_WORKER)
@@ -22,6 +29,8 @@ def validate(network: Network, samples: Samples, micro_batch: int, skip: Callabl
     faults: list[Fault] = []
     with network.evaluating(), closing(load(passes, range(len(passes)), workers, device)) as batches:
         for batch in batches:
+            if is_stopped():
+                return {}
             faults += batch.skipped
             if batch.tensors:
                 values = network.evaluate(task.measure, batch)

@@ -22,7 +22,7 @@ Weights = dict[str, Tensor]
 
 @contextmanager
 def _parameters_moved(move: Callable[[nn.Parameter], Tensor | None]) -> Iterator[None]:
-    """Moves each parameter as it is made. Buffers stay real, since only building can fill some of them."""
+    """Moves each parameter as it is made. Buffers are left alone: only building can fill some of them."""
 
     def moved(_module: nn.Module, _name: str, weight: nn.Parameter | None) -> None:
         if weight is not None and not weight.is_meta and (tensor := move(weight)) is not None:
@@ -43,7 +43,11 @@ def skeleton(task: Task) -> nn.Module:
 def spilled(build: Callable[[], nn.Module]) -> Weights:
     """The weights of a model that is built in mapped files, so it need not fit in memory."""
     with _parameters_moved(lambda weight: None if weight.is_shared() else spill(weight)):
-        return build().state_dict()
+        return _all_tensors(build())
+
+
+def _all_tensors(model: nn.Module) -> Weights:
+    return dict(model.named_buffers()) | model.state_dict()
 
 
 def frozen_names(model: nn.Module) -> list[str]:
@@ -64,7 +68,7 @@ def digest(weights: Weights, like: nn.Module, names: Collection[str]) -> str:
 
 def fill(network: Network, weights: Weights, names: Collection[str]) -> None:
     """Only the first process holds `weights`, and gives them up as it goes."""
-    team, place, state = network.team, network.device.place, network.model.state_dict()
+    team, place, state = network.team, network.device.place, _all_tensors(network.model)
     for name in names:
         target, own = state[name], local(state[name])
         if team.leads:

@@ -36,7 +36,8 @@ class Origin(NamedTuple):
         if length.items() <= self.settings.items():
             return self
         given = [key for key in self.given_keys if key not in length] + [key for key in length if length[key]]
-        return Origin(given, self.settings | length, self.digests)
+        decay = {"train.decay_steps": spec.train.decay_steps}
+        return Origin(given, self.settings | length | decay, self.digests)
 
 
 class Run:

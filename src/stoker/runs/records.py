@@ -21,8 +21,8 @@ class Records(Sink):
 
     def handle(self, event: Event) -> None:
         match event:
-            case Started(step):
-                self._lines.truncate(_length_up_to(self._run.metrics_file, step))
+            case Started(step, owes_validation=owes_validation):
+                self._lines.truncate(_length_up_to(self._run.metrics_file, step, owes_validation))
             case Stepped(step, loss, lr, grad_norm, applied):
                 line = {"step": step, "split": "train", "loss": loss, "lr": lr, "grad_norm": grad_norm}
                 self._lines.write(to_json(line if applied else line | {"skipped": True}) + "\n")
@@ -41,20 +41,20 @@ class Records(Sink):
 def failure_fields(failure: Failure) -> dict[str, Any]:
     if failure.kind == "stop":
         return {"status": "stopped"}
-    ceiling = {"memory_ceiling": failure.number} if failure.kind == "memory" else {}
-    return {"status": "failed", "error": failure.text.partition("\n")[0]} | ceiling
+    layout = {"shrunk_to": failure.detail} if failure.kind == "memory" else {}
+    return {"status": "failed", "error": failure.text.partition("\n")[0]} | layout
 
 
 def record_failure(run: Run, failure: Failure) -> None:
     """For a run whose own processes could not, or blamed only the loss of a neighbour."""
     with suppress(OSError, InputError):
-        if failure.kind != "input" and (summary := run.summary)["status"] in ("running", "failed"):
+        if failure.kind != "input" and (summary := run.summary)["status"] != "finished":
             run.write_summary(summary | failure_fields(failure))
             with closing(LogFile("", run.log_file)) as log:
                 log.handle(Note(failure.text, warning=True))
 
 
-def _length_up_to(path: Path, step: int) -> int:
+def _length_up_to(path: Path, step: int, owes_validation: bool) -> int:
     """The bytes that a run which resumes after this step will not write again."""
     length = 0
     with path.open("rb") as lines:
@@ -63,7 +63,11 @@ def _length_up_to(path: Path, step: int) -> int:
                 record = json.loads(line)
             except ValueError:
                 break
-            if record["step"] > step or record["split"] == "test" or not line.endswith(b"\n"):
+            if (
+                record["step"] + (owes_validation and record["split"] == "val") > step
+                or record["split"] == "test"
+                or not line.endswith(b"\n")
+            ):
                 break
             length += len(line)
     return length

@@ -20,7 +20,7 @@ class Job:
     run: Run
     asked: Spec
     replaces: int | None = None  # the stamp of the run that --fresh moves aside, which it does only once
-    ceiling: int | None = None  # on a plan's memory, after one has run out
+    layout: dict[str, Any] | None = None  # the one to take, after another has run out of memory
 
     @classmethod
     def of(cls, run: Run, asked: Spec, fresh: bool) -> "Job":
@@ -63,6 +63,8 @@ def continued_spec(run: Run, asked: Spec) -> Spec:
         # `lengthening` judges this, once it is known how many steps an epoch has.
         length = {key: asked.computed()[key] for key in LENGTH_KEYS}
         now |= {key: before[key] for key in LENGTH_KEYS}
+    if "train.decay_steps" not in keys:  # its default follows the length
+        now["train.decay_steps"], stored.train.decay_steps = before["train.decay_steps"], None
     changes = [
         f"  {key}: {_shown(before.get(key))} -> {_shown(now[key])}"
         for key in now

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from timm.models import save_for_hf
+from safetensors.torch import save_file
+from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -148,7 +149,7 @@ class Classify(Task):
             name: spill(tensor.float()) if tensor.dtype == torch.bfloat16 else tensor
             for name, tensor in weights.items()
         }
-        model.load_state_dict(widened, assign=True)
+        save_file(widened, folder / "model.safetensors")
         preprocessing = {
             "input_size": (3, *self._size),
             "interpolation": "bilinear",
@@ -157,13 +158,8 @@ class Classify(Task):
             "mean": data.mean,
             "std": data.std,
         }
-        save_for_hf(
-            model,
-            str(folder),
-            {"label_names": self._classes},
-            safe_serialization=True,
-            data_config=preprocessing,
-        )
+        labels = {"label_names": self._classes}
+        save_config_for_hf(model, str(folder / "config.json"), labels, data_config=preprocessing)
 
     def load_model(self, folder: Path) -> nn.Module:
         return load_folder(folder)
