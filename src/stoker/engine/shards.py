@@ -20,7 +20,7 @@ from torch.futures import Future
 from stoker.engine.team import Team
 from stoker.files import checksum, flush
 
-FILE_BYTES = 256 << 20
+FILE_BYTES = 128 << 20
 ALIGNMENT = 64
 
 # Filters are not safe to change from the thread that saves.
@@ -132,7 +132,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
                 file = self._folder / f"rank-{self._rank:05d}-{len(self.checksums):05d}.safetensors"
                 save_file(tensors, file, {"DCP_SHARDING_INFO": json.dumps(offsets)})
                 self.checksums[file.name] = checksum(file)
-                flush(file)
+                flush(file, uncache=True)
                 tensors, offsets, size = {}, {}, 0
                 self._after_file()
         done: Future[list[WriteResult]] = Future()
