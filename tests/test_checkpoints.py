@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,6 +37,14 @@ def test_training_goes_on_while_a_checkpoint_is_written(keys, monkeypatch):
         stoker.train("classify", keys, "run.checkpoint_every=2")
     assert saved_steps() == [2]
     torch.testing.assert_close(last_state("run"), last_state("early"), rtol=0, atol=0)
+
+
+def test_auto_saves_by_the_clock(keys, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("stoker.engine.checkpoints.time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    with crash_at(5), before_step(lambda step, _: clock.append(25.0 * step)):
+        stoker.train("classify", keys)
+    assert saved_steps() == [3]
 
 
 def test_torchs_own_reader_opens_a_sharded_checkpoint(keys):

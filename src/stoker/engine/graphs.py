@@ -20,7 +20,7 @@ MAX_CAPTURES = 32  # beyond this, shapes vary too much for it to pay
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     tensors: dict[str, Tensor]
-    weights: dict[str, Tensor]
+    divisors: dict[str, Tensor]
     loss: Tensor
     gradients: list[Tensor | None]
 
@@ -36,28 +36,28 @@ class Graphs:
         self._captures = 0
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(place)
 
-    def __call__(self, batch: Batch, weights: dict[str, float]) -> Tensor:
+    def __call__(self, batch: Batch, divisors: dict[str, float]) -> Tensor:
         """For a step's only pass: it sets the gradients, where a usual pass adds to them."""
         key = tuple((name, tensor.shape) for name, tensor in batch.tensors.items())
         if key not in self._replayable:
-            return self._try(key, batch, weights)
+            return self._try(key, batch, divisors)
         if key not in self._captured:
             if not self._replayable[key] or self._captures >= MAX_CAPTURES:
-                return self._run(batch.on(self._place), weights)
-            self._captured[key] = self._capture(batch, weights)
+                return self._run(batch.on(self._place), divisors)
+            self._captured[key] = self._capture(batch, divisors)
         captured = self._captured[key] = self._captured.pop(key)
         if len(self._captured) > KEPT:
             del self._captured[next(iter(self._captured))]
         for name, tensor in batch.tensors.items():
             captured.tensors[name].copy_(tensor, non_blocking=True)
-        for name, weight in weights.items():
-            captured.weights[name].fill_(weight)
+        for name, divisor in divisors.items():
+            captured.divisors[name].fill_(divisor)
         captured.graph.replay()
         for parameter, gradient in zip(self._trainable, captured.gradients, strict=True):
             parameter.grad = gradient
         return captured.loss
 
-    def _try(self, key: Hashable, batch: Batch, weights: dict[str, float]) -> Tensor:
+    def _try(self, key: Hashable, batch: Batch, divisors: dict[str, float]) -> Tensor:
         """A graph would freeze whatever the host reads back, and whatever chance the host decides."""
         tensors, mode = batch.on(self._place), torch.cuda.get_sync_debug_mode()
         python_state, torch_state = random.getstate(), torch.get_rng_state()
@@ -65,7 +65,7 @@ class Graphs:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                loss = self._run(tensors, weights)
+                loss = self._run(tensors, divisors)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         waits = any("called a synchronizing" in str(warning.message) for warning in caught)
@@ -73,11 +73,11 @@ class Graphs:
         self._replayable[key] = not (waits or draws)
         return loss
 
-    def _capture(self, batch: Batch, weights: dict[str, float]) -> _Captured:
+    def _capture(self, batch: Batch, divisors: dict[str, float]) -> _Captured:
         self._captures += 1
         gc.collect()  # an earlier run's tensors must not be freed in the middle of it
         graph, tensors = torch.cuda.CUDAGraph(), batch.on(self._place)
-        factors = {name: torch.zeros((), device=self._place) for name in weights}
+        factors = {name: torch.zeros((), device=self._place) for name in divisors}
         # Other threads go on pinning batches and writing checkpoints.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             loss = self._run(tensors, factors)

@@ -70,13 +70,16 @@ class Learner:
         statistics, applied = _copies(self.network.statistics), False
         try:
             scale = self._scale.value
-            weights = {name: scale / (count or 1) for name, count in counts.items()}
-            loss, norm = self._measure(self._accumulate(passes, sizes, weights))
+            divisors = {name: (count or 1) / scale for name, count in counts.items()}
+            loss, norm = self._measure(self._accumulate(passes, sizes, divisors))
             # Done only now, because fp16 would overflow sooner on more processes.
             correction = self._team.size / scale
             loss, norm = loss / scale, norm * correction
             if math.isfinite(loss) and math.isfinite(norm):
-                clipping = self._train.clip / (norm + 1e-6) if 0 < self._train.clip < norm else 1
+                clip = self._train.clip
+                clipping = (
+                    float(clip / (torch.tensor(norm) + 1e-6)) if 0 < clip < norm else 1
+                )  # as torch rounds
                 self._apply(clipping * correction, step.number)
                 applied = True
             self._scale.update(applied)
@@ -102,10 +105,10 @@ class Learner:
                 faults += skipped
         return sizes, counts, faults
 
-    def _accumulate(self, passes: list[Batch], sizes: list[int], weights: dict[str, float]) -> Tensor:
+    def _accumulate(self, passes: list[Batch], sizes: list[int], divisors: dict[str, float]) -> Tensor:
         work = [(batch, size) for batch, size in zip(passes, sizes, strict=True) if size]
         losses = [
-            self.network.backward(batch, weights, size, is_last=number == len(work))
+            self.network.backward(batch, divisors, size, is_last=number == len(work))
             for number, (batch, size) in enumerate(work, 1)
         ]
         self.network.share_whole_gradients()

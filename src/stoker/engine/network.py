@@ -1,5 +1,6 @@
 """A model on one process's device, and its passes under a layout."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -82,27 +83,27 @@ class Network:
         """For one process that makes one pass a step."""
         self._graphs = Graphs(self._pass, self.model, self.device.place) if wanted else None
 
-    def backward(self, batch: Batch, weights: dict[str, float], together: int, is_last: bool) -> Tensor:
-        """Adds one pass's gradients, as their mean over the processes, and returns its weighted loss.
+    def backward(self, batch: Batch, divisors: dict[str, float], together: int, is_last: bool) -> Tensor:
+        """Adds one pass's gradients, as their mean over the processes, and returns its part of the loss.
 
-        `together` counts the pass's samples on all processes.
+        `together` counts the pass's samples on all processes. A term without a divisor counts for nothing.
         """
         self.team.pulse.beat()
         # One sample has no statistics worth using.
         self._set_mode("alone" if together == 1 else "train")
         if self._graphs:
-            return self._graphs(batch, weights)
+            return self._graphs(batch, divisors)
         if self._shared:
             self._shared.counts = batch.samples > 0
         if self._strategy == "zero2":
             self._caller.set_reshard_after_backward(is_last)
         with nullcontext() if is_last or self._trainer is self._caller else self._trainer.no_sync():
-            return self._pass(batch.on(self.device.place), weights if batch.samples else {})
+            return self._pass(batch.on(self.device.place), divisors if batch.samples else {})
 
-    def _pass(self, tensors: dict[str, Tensor], weights: dict[str, Any]) -> Tensor:
+    def _pass(self, tensors: dict[str, Tensor], divisors: dict[str, Any]) -> Tensor:
         with self.device.autocast():
             terms = self._trainer(self.task.loss, tensors)
-        loss = torch.stack([term * weights.get(name, 0) for name, term in terms.items()]).sum()
+        loss = torch.stack([term / divisors.get(name, math.inf) for name, term in terms.items()]).sum()
         loss.backward()
         return loss.detach()
 
