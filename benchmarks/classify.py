@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=ENTRANTS[:4])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--random-weights", action="store_true", help="for a machine with no network")
     args = parser.parse_args()
     if args.data is None:
         parser.error("give --data, or set STOKER_TEST_DATA")
@@ -149,6 +150,8 @@ def main() -> None:
                 f"data.val={val}",
                 f"model.name={model}",
                 f"train.epochs={args.epochs}",
+                f"model.pretrained={not args.random_weights}",
+                "run.processes=1",
             ]
             compare([*keys, "data.image_size=224", "train.batch_size=32"], args.entrants, args.seeds)
 

@@ -39,6 +39,17 @@ def test_training_goes_on_while_a_checkpoint_is_written(keys, monkeypatch):
     torch.testing.assert_close(last_state("run"), last_state("early"), rtol=0, atol=0)
 
 
+def test_without_room_for_a_copy_training_waits_for_the_save(keys, monkeypatch, capsys):
+    whole = stoker.train("classify", keys, "run.dir=whole")
+    monkeypatch.setattr(shards, "host_buffers", None)
+    seen = []
+    with crash_at(5), before_step(lambda step, _: step == 3 and seen.extend(saved_steps())):
+        stoker.train("classify", keys, "run.checkpoint_every=2", "run.memory_gb=0.9")
+    assert seen == [2]
+    assert "waits for each save" in capsys.readouterr().err
+    assert_same_run(whole, stoker.train("classify", keys))
+
+
 def test_auto_saves_by_the_clock(keys, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("stoker.engine.checkpoints.time", SimpleNamespace(monotonic=lambda: clock[-1]))

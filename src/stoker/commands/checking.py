@@ -89,9 +89,8 @@ def _plan(task: Task, data: Data, hardware: Hardware, is_described: bool) -> dic
     steps = workload.after(0) + workload.validation * plan.validations_after(0)
     seconds = steps * planner.estimator.step_seconds(layout, rate)
     every = spec.run.checkpoint_every
-    memory = planner.estimator.memory(
-        layout, seconds > AUTO_SECONDS if every == "auto" else every < plan.steps
-    )
+    saves_midway = seconds > AUTO_SECONDS if every == "auto" else every < plan.steps
+    memory = planner.estimator.memory(layout, saves_midway and planner.has_room_for_a_copy(layout))
     # The system counts the pages of the cache that a process has read, though it can take them back.
     read = min(1, plan.steps * plan.order.batch_size / hardware.processes / len(samples))
     mapped = sum(split.mapped_bytes() * (read if split is samples else 1) for split in data.splits.values())

@@ -96,7 +96,10 @@ class _Attempt:
         with _outcome_recorded(report), full_disk_explained(run), _saving(team) as background:
             fitted = Fitted(learner, feed, self._planner, layout, report)
             best = BestModel(learner.network, run.model_folder, background)
-            checkpoints = Checkpoints(run.checkpoints_folder, self._spec.run, team, background, self._damaged)
+            copies = self._planner.has_room_for_a_copy(layout)
+            checkpoints = Checkpoints(
+                run.checkpoints_folder, self._spec.run, team, background, self._damaged, copies
+            )
             try:
                 Loop(splits, self._plan, fitted, best, checkpoints, report, progress).run()
             except Stopped as stop:
@@ -227,10 +230,10 @@ class _Attempt:
         reason = (
             "A larger plan ran out of memory." if "shrunk_to" in self._summary else planner.reason(layout)
         )
-        need, room = planner.estimator.memory(layout).device, planner.hardware.memory
+        need = planner.estimator.memory(layout, planner.has_room_for_a_copy(layout)).device
         report.note(
             f"Layout {layout.described(self._team.size)}, in up to {wording.gigabytes(need)} "
-            f"of {wording.gigabytes(room)}. {reason}"
+            f"of {wording.gigabytes(planner.hardware.memory)}. {reason}"
         )
         for note in data.notes:
             report.note(note)

@@ -24,9 +24,10 @@ from stoker.spec import RunSection
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 AUTO_SECONDS = 60
-AUTO_STALL_SHARE = 0.01  # of the run, at most, waits for saves
+AUTO_STALL_SHARE = 0.02  # of the run, at most, waits for saves
 AUTO_WRITING_SHARE = 0.1  # and this much has one going on beside it
 WARNING_SECONDS = 15  # before a save, its buffers are made
+DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass
@@ -58,14 +59,7 @@ def find_latest(folder: Path, team: Team, damaged: Callable[[Path, str], None]) 
         path, cause = whole_folder(folder / name) or folder / name, None
         try:
             progress = _verify(path, team)
-        except (
-            FileNotFoundError,
-            NotADirectoryError,
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except DAMAGE as error:
             cause = str(error)
         except OSError as error:  # may pass, and going back would cost the steps since the one before
             raise StokerError(
@@ -81,10 +75,16 @@ class Checkpoints:
     """Saves a run's checkpoints. `unusable` ones go as soon as there is a newer good one."""
 
     def __init__(
-        self, folder: Path, run: RunSection, team: Team, background: Background, unusable: list[Path]
+        self,
+        folder: Path,
+        run: RunSection,
+        team: Team,
+        background: Background,
+        unusable: list[Path],
+        copies: bool,
     ) -> None:
         self._folder, self._run, self._team, self.background = folder, run, team, background
-        self._unusable = set(unusable)
+        self._unusable, self._copies = set(unusable), copies
         self._due_at = time.monotonic() + AUTO_SECONDS
         self._buffers: State = {}
         self._job: Future[None] | None = None
@@ -98,14 +98,14 @@ class Checkpoints:
         """Makes the buffers in the background, once it is clear that a run of `steps` will need them."""
         every = self._run.checkpoint_every
         is_coming = time.monotonic() >= self._due_at - WARNING_SECONDS if every == "auto" else every < steps
-        if is_coming and self._job is None:
+        if is_coming and self._copies and self._job is None:
             live = self._own(state())
             self._job = self.background.submit(lambda: self._buffers.update(shards.host_buffers(live)))
 
     def save(self, progress: Progress, state: State, goes_on: bool) -> None:
-        """If training goes on, it waits only for a copy in memory. Otherwise nothing is copied."""
+        """If training goes on and there is room, this waits only for a copy in memory, else for the disk."""
         began, content, state = time.monotonic(), asdict(progress), self._own(state)
-        if goes_on:
+        if is_copied := goes_on and self._copies:
             if self._job:
                 self._job.result()
             self._buffers = self._buffers or shards.host_buffers(state)
@@ -115,11 +115,13 @@ class Checkpoints:
 
         def write() -> None:
             self._write(content, state)
-            now = time.monotonic()
-            pause = max(AUTO_SECONDS, stall / AUTO_STALL_SHARE, (now - began) / AUTO_WRITING_SHARE)
-            self._due_at = began + pause
+            writing = time.monotonic() - began
+            waiting = stall if is_copied else writing
+            self._due_at = began + max(AUTO_SECONDS, waiting / AUTO_STALL_SHARE, writing / AUTO_WRITING_SHARE)
 
         self._job = self.background.submit(write)
+        if not is_copied:
+            self.background.finish()
 
     def _own(self, state: State) -> State:
         """This process's rows, and its turns among the tensors that all hold whole."""

@@ -81,7 +81,8 @@ class Estimator:
     def passes(self, layout: Layout) -> int:
         return math.ceil(self.share / layout.micro_batch)
 
-    def memory(self, layout: Layout, saves_midway: bool = True) -> Memory:
+    def memory(self, layout: Layout, with_copy: bool = False) -> Memory:
+        """`with_copy` counts the buffers that let a checkpoint be written in the background."""
         kind, processes = self.hardware.kind, self.hardware.processes
         state = gradients = offloaded = copies = 0.0
         for (shardable, trained), count in self.footprint.weights.items():
@@ -92,9 +93,8 @@ class Estimator:
             else:
                 state += own * (weight + others)
                 gradients += own * weight * trained
-            # A checkpoint's buffers, and the best model on its way to the disk.
-            copies += count / processes * (weight + others) * trained * saves_midway
-        best_model = 4 * sum(self.footprint.weights.values())
+            copies += count / processes * (weight + others) * trained * with_copy
+        best_model = 4 * sum(self.footprint.weights.values())  # on its way to the disk
 
         samples, blocks = min(layout.micro_batch, self.share), layout.recompute
         per_sample = self._kept - self._freed[blocks] + self._revived[blocks]

@@ -34,11 +34,8 @@ class Loop:
     ) -> None:
         self.splits, self.plan, self.fitted, self.best = splits, plan, fitted, best
         self.checkpoints, self.report, self.progress = checkpoints, report, progress
-        self.learner, self.network, self.team = (
-            fitted.learner,
-            fitted.learner.network,
-            fitted.learner.network.team,
-        )
+        self.learner, self.network = fitted.learner, fitted.learner.network
+        self.team = self.network.team
         self.journal = Journal(progress, plan, splits["train"], self.network.device, report)
         self.signals = StopSignals(impatient=not self.team.launched)
 
@@ -132,8 +129,6 @@ class Loop:
         require_finite(self.network, self.progress.step)
         self.journal.report_status(self.best.scores)
         self.checkpoints.save(self.progress, self._state(), goes_on)
-        if not goes_on:
-            self.checkpoints.background.finish()
 
     def _state(self) -> State:
         left_out = {f"model.{name}" for name in frozen_names(self.learner.model) if self.progress.base}

@@ -16,6 +16,7 @@ from stoker.spec import Spec
 from stoker.tasks.protocol import Samples, Step, Task
 
 HEADROOM = 0.88  # of the memory, a plan takes no more if another does
+NEARLY = 1.03  # a saving below this is not worth a slower plan
 SHRINKING = 0.75  # after running out, what the next plan takes of the last
 TRACED_SAMPLES = 4
 PINS = ("strategy", "offload", "micro_batch", "recompute")
@@ -48,7 +49,8 @@ class Planner:
 
     def choose(self) -> Layout:
         """If nothing fits, the smallest."""
-        layouts, room = self._layouts(), HEADROOM * self.hardware.memory
+        layouts = self._layouts()
+        room = max(HEADROOM * self.hardware.memory, NEARLY * min(map(self._need, layouts)))
         if roomy := [layout for layout in layouts if self._need(layout) <= room and self.fits(layout)]:
             return min(roomy, key=self._preference)
         return min(layouts, key=lambda one: (not self.fits(one), self._need(one), self._preference(one)))
@@ -76,6 +78,13 @@ class Planner:
         device, host = self.estimator.memory(layout)
         return device <= tolerance * self.hardware.memory and host <= tolerance * self.hardware.host_memory
 
+    def has_room_for_a_copy(self, layout: Layout) -> bool:
+        """Without it, training waits until each checkpoint is written."""
+        device, host = self.estimator.memory(layout, with_copy=True)
+        if self.hardware.kind == "cuda":
+            return host <= HEADROOM * self.hardware.host_memory
+        return device <= HEADROOM * self.hardware.memory
+
     def reason(self, layout: Layout) -> str:
         pinned = [f"run.{key}" for key in PINS if getattr(self._spec.run, key) != "auto"]
         given = f", with {' and '.join(pinned)} as given" if pinned else ""
@@ -88,6 +97,8 @@ class Planner:
                 text += " Recomputing comes before smaller passes, which batch norm would notice."
         if self._spec.run.strategy == "ddp" and layout.sharded:
             text += " Offloading divides the optimizer's state, which turns ddp into zero2."
+        if not self.has_room_for_a_copy(layout):
+            text += " The host has no room for a copy of the state, so training waits for each save."
         if self.footprint.unknown:
             text += f" The activations could not be sized: {self.footprint.unknown}"
         return text
