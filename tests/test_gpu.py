@@ -1,7 +1,6 @@
 """These run where there is a CUDA GPU. One is enough."""
 
 import contextlib
-import random
 import subprocess
 
 import pytest
@@ -13,7 +12,6 @@ from helpers import (
     crash_at,
     faults,
     free_port,
-    last_state,
     losses,
     train,
     words,
@@ -21,7 +19,6 @@ from helpers import (
 
 import stoker
 from stoker.runs.folder import Run
-from stoker.tasks.classify.task import Classify
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA GPU")
 
@@ -42,40 +39,6 @@ def keys(keys, monkeypatch):
     return keys | {"run.device": "cuda", "run.processes": 1}
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    made, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: made.append(replay(graph)))
-    return made
-
-
-@pytest.mark.parametrize("model", [{}, TINY_VIT], ids=["cnn", "vit"])
-def test_graphs_change_nothing(keys, model, replays):
-    settings = model | {"run.device": "cuda", "train.steps": 24, "train.optimizer": "sgd", "train.lr": 1e-3}
-    settings |= {"model.drop_path": 0.3, "train.mixup": 0.5, "train.class_weights": {"red": 3}}
-    eager = stoker.train("classify", keys, settings, "run.cuda_graphs=false", "run.dir=eager")
-    assert not replays
-    with crash_at(12):
-        stoker.train("classify", keys, settings, "run.checkpoint_every=2", "run.workers=2")
-    graphed = stoker.train("classify", keys, settings)
-    assert len(replays) > 15
-    assert losses(graphed) == pytest.approx(losses(eager), abs=2e-3)
-    torch.testing.assert_close(last_state(graphed), last_state(eager), rtol=0.05, atol=0.05)
-
-
-@pytest.mark.parametrize("habit", [lambda _: random.random(), lambda _: torch.rand(()), torch.Tensor.tolist])
-def test_a_pass_that_the_host_takes_part_in_is_not_replayed(keys, habit, replays, monkeypatch):
-    loss = Classify.loss
-
-    def involved(self, model, batch):
-        habit(batch["labels"])
-        return loss(self, model, batch)
-
-    monkeypatch.setattr(Classify, "loss", involved)
-    assert stoker.train("classify", keys).summary["status"] == "finished"
-    assert not replays
-
-
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("strategy", ["zero2", "fsdp"])
 def test_offload_follows_the_plain_run_and_resumes(keys, strategy, precision):
@@ -91,7 +54,7 @@ def test_offload_follows_the_plain_run_and_resumes(keys, strategy, precision):
 
 
 def test_a_step_that_runs_out_of_memory_is_done_again(keys, capsys):
-    whole = stoker.train("classify", keys, LARGE, "run.dir=whole", "run.cuda_graphs=false")
+    whole = stoker.train("classify", keys, LARGE, "run.dir=whole")
     peak, taken = whole.summary["peak_memory_bytes"], []
 
     def take_memory(step, _passes):

@@ -184,7 +184,6 @@ class RunSection(Section):
     keep_checkpoints: PositiveInt = 2
     restarts: NonNegativeInt = 0
     timeout: PositiveFloat | Auto = "auto"
-    cuda_graphs: bool = True
     workers: NonNegativeInt | Auto = "auto"
     cache_gb: NonNegativeFloat = 20.0
 

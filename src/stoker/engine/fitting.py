@@ -18,7 +18,6 @@ from stoker.tasks.protocol import Step
 Result = TypeVar("Result")
 
 PROBED_SHARE = 0.5  # of the host's memory. Below it a probe would only cost a step.
-GRAPHED_SHARE = 0.25  # of a GPU's memory. Graphs keep theirs, beside that of validation.
 
 
 def shortage(planner: Planner, layout: Layout, moment: str) -> StokerError:
@@ -45,7 +44,7 @@ class Fitted:
         self.learner, self.layout = learner, layout
         self._feed, self._planner, self._report, self._network = feed, planner, report, learner.network
 
-    def start(self) -> None:
+    def probe(self) -> None:
         hardware, estimator = self._planner.hardware, self._planner.estimator
         share = 1 if estimator.footprint.unknown else estimator.memory(self.layout).device / hardware.memory
 
@@ -56,9 +55,6 @@ class Fitted:
 
         if hardware.kind != "cpu" or share > PROBED_SHARE:
             self.retried(largest_step, "on the largest batch")
-        is_plain = hardware.processes == 1 and self.layout == Layout("ddp", "none", estimator.share, 0)
-        is_wanted = hardware.kind == "cuda" and self._network.task.spec.run.cuda_graphs
-        self._network.use_graphs(is_wanted and is_plain and share < GRAPHED_SHARE)
 
     def step(self, step: Step) -> Update:
         return self.retried(
@@ -75,9 +71,6 @@ class Fitted:
                     raise
             self._shrink(moment)  # out here, where no traceback holds the pass's tensors
 
-    def close(self) -> None:
-        self._network.use_graphs(False)
-
     def _shrink(self, moment: str) -> None:
         successor, network = self._planner.smaller(self.layout), self._network
         # Other processes, and FSDP's own state, are left in the middle of the pass.
@@ -85,7 +78,6 @@ class Fitted:
         if not (successor and is_local and not successor.sharded):
             raise shortage(self._planner, self.layout, moment)
         self.layout = successor
-        network.use_graphs(False)
         network.recompute(successor.recompute)
         free_memory()
         self._report.warn(f"Out of memory {moment}. Doing it again with: {successor.described(1)}.")

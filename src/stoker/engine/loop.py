@@ -3,7 +3,6 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import closing
 
 from stoker import wording
 from stoker.engine.best import BestModel
@@ -42,8 +41,8 @@ class Loop:
     def run(self) -> None:
         plan, progress = self.plan, self.progress
         self.report(Started(progress.step, plan.steps, plan.order.steps_per_epoch, self._owes_validation()))
-        with self.signals, closing(self.fitted):
-            self.fitted.start()
+        with self.signals:
+            self.fitted.probe()
             while not self._is_over():
                 if not self._owes_validation():
                     self._step()

@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from stoker.engine.batchnorm import SharedStatistics, batch_norms, is_frozen
-from stoker.engine.graphs import Graphs
 from stoker.engine.plan import Layout
 from stoker.engine.sharding import materialize, shard
 from stoker.engine.team import Team
@@ -59,7 +58,6 @@ class Network:
             materialize(model, device.place)
         is_replicated = self._strategy == "ddp" and team.size > 1
         self._trainer: Any = _replicated(model, device) if is_replicated else self._caller
-        self._graphs: Graphs | None = None
         self._norms = batch_norms(model)
         self._frozen_norms = [norm for norm in self._norms if is_frozen(norm)]
         trained_norms = [norm for norm in self._norms if not is_frozen(norm)]
@@ -79,10 +77,6 @@ class Network:
             block.forward = block.forward.args[0]  # type: ignore[attr-defined]
         self._recomputed = count
 
-    def use_graphs(self, wanted: bool) -> None:
-        """For one process that makes one pass a step."""
-        self._graphs = Graphs(self._pass, self.model, self.device.place) if wanted else None
-
     def backward(self, batch: Batch, divisors: dict[str, float], together: int, is_last: bool) -> Tensor:
         """Adds one pass's gradients, as their mean over the processes, and returns its part of the loss.
 
@@ -91,20 +85,16 @@ class Network:
         self.team.pulse.beat()
         # One sample has no statistics worth using.
         self._set_mode("alone" if together == 1 else "train")
-        if self._graphs:
-            return self._graphs(batch, divisors)
         if self._shared:
             self._shared.counts = batch.samples > 0
         if self._strategy == "zero2":
             self._caller.set_reshard_after_backward(is_last)
         with nullcontext() if is_last or self._trainer is self._caller else self._trainer.no_sync():
-            return self._pass(batch.on(self.device.place), divisors if batch.samples else {})
-
-    def _pass(self, tensors: dict[str, Tensor], divisors: dict[str, Any]) -> Tensor:
-        with self.device.autocast():
-            terms = self._trainer(self.task.loss, tensors)
-        loss = torch.stack([term / divisors.get(name, math.inf) for name, term in terms.items()]).sum()
-        loss.backward()
+            with self.device.autocast():
+                terms = self._trainer(self.task.loss, batch.on(self.device.place))
+            own = divisors if batch.samples else {}
+            loss = torch.stack([term / own.get(name, math.inf) for name, term in terms.items()]).sum()
+            loss.backward()
         return loss.detach()
 
     def share_whole_gradients(self) -> None:

@@ -26,9 +26,7 @@ def normalize(images: Tensor, data: ClassifyData) -> Tensor:
     assert data.mean and data.std
     # Row by row: broadcasting over three channels alone does not vectorise.
     pixels = images.permute(0, 2, 3, 1)
-    # Filled on the device: a copy from the host would make it wait.
-    values = torch.stack([torch.full((), value, device=images.device) for value in (*data.mean, *data.std)])
-    mean, std = 255 * values.view(2, 3).repeat(1, pixels.shape[2])
+    mean, std = 255 * torch.tensor([data.mean, data.std], device=images.device).repeat(1, pixels.shape[2])
     return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
 
