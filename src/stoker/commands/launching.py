@@ -43,7 +43,7 @@ def launch(job: Job) -> None:
 
     run = job.asked.run
     if under_torchrun():
-        if job.replaces and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        if job.replaces is not None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
             raise InputError(
                 "With --fresh, each of torchrun's restarts would begin anew. Move the run aside."
             )

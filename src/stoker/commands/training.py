@@ -24,7 +24,7 @@ from stoker.engine.team import Team
 from stoker.errors import Failure, InputError, Stopped
 from stoker.events import Reporter, Sink, Status
 from stoker.files import full_disk_explained
-from stoker.hardware import Device, choose_device, is_out_of_memory
+from stoker.hardware import choose_device, is_out_of_memory
 from stoker.runs import opening
 from stoker.runs.display import screen
 from stoker.runs.records import failure_fields
@@ -154,14 +154,11 @@ class _Attempt:
 
     def _choose_layout(self) -> Layout:
         """One that a shortage has forced stays, until the hardware or the keys that shape it change."""
-        if (earlier := self._summary.pop("shrunk_to", None)) and self._summary[
-            "hardware"
-        ] == self._hardware():
-            keys = {*PINS, "memory_gb"}
-            if self._run.read_spec({}).run.model_dump(include=keys) == self._spec.run.model_dump(
-                include=keys
-            ):
-                self._summary["shrunk_to"] = earlier
+        if "shrunk_to" in self._summary:
+            specs, keys = (self._run.read_spec({}), self._spec), {*PINS, "memory_gb"}
+            then, now = (spec.run.model_dump(include=keys) for spec in specs)
+            if then != now or self._summary["hardware"] != self._hardware():
+                del self._summary["shrunk_to"]
         if forced := self._job.layout or self._summary.get("shrunk_to"):
             self._summary["shrunk_to"] = forced
             return Layout(**forced)
@@ -203,7 +200,7 @@ class _Attempt:
         return opening.open_sinks(run, spec, self._summary, self._stack)
 
     def _hardware(self) -> dict[str, Any]:
-        device: Device = self._device
+        device = self._device
         return {
             "system": platform.platform(),
             "device": device.name,

@@ -37,7 +37,7 @@ class Job:
 
 
 def _stamp(run: Run) -> int | None:
-    return run.spec_file.stat().st_mtime_ns or 1 if run.exists() else None
+    return run.spec_file.stat().st_mtime_ns if run.exists() else None
 
 
 def asked_again(run: Run, overrides: Mapping[str, Any]) -> Spec:
