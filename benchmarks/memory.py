@@ -21,6 +21,11 @@ ON_THE_CPU = [
     "model.name=resnet50 train.batch_size=32 run.recompute=16",
     "model.name=vit_small_patch16_224 train.batch_size=32 run.precision=fp32",
     "model.name=convnext_tiny train.batch_size=32 run.micro_batch=16",
+    # The estimate's constants were chosen without these.
+    "model.name=efficientnet_b0 train.batch_size=32",
+    "model.name=swin_tiny_patch4_window7_224 train.batch_size=16 train.optimizer=sgd",
+    "model.name=vit_base_patch16_224 train.batch_size=6 run.processes=3 run.strategy=fsdp train.average=0.9",
+    "model.name=resnet34 train.batch_size=32 run.processes=2",
 ]
 ON_A_GPU = [
     "model.name=vit_relpos_152m train.batch_size=64",

@@ -202,7 +202,7 @@ class Watch:
             for line in self._lines:
                 _send(line, "stack?")
         deadline = time.monotonic() + LISTEN_SECONDS["hang" if is_hang else "other"]
-        while self._lines and time.monotonic() < deadline:
+        while self._lines and verdict.kind != "death" and time.monotonic() < deadline:
             heard += self._hear()
         if is_hang:
             stacks = {peer: f"{peer} does not answer: it is frozen." for peer in self._lines.values()}
