@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from stoker.commands.training import train
 from stoker.engine import watch
-from stoker.engine.signals import STOP_SIGNALS, StopSignals, exit_with
+from stoker.engine.signals import STOP_SIGNALS, exit_with
 from stoker.engine.team import Team
 from stoker.errors import Failure, Stopped
 from stoker.runs.records import record_failure
@@ -83,8 +83,7 @@ def _train_watched(job: Job, team: Team, address: str, end: Callable[[Failure, b
     except Stopped:
         raise
     except BaseException as error:
-        with StopSignals(impatient=False):  # torchrun's SIGTERM must not come before the cause is told
-            guard.fail(Failure.of(error, str(me)))
+        guard.fail(Failure.of(error, str(me)))
         raise
     finally:
         guard.close()

@@ -77,9 +77,8 @@ class Learner:
             loss, norm = loss / scale, norm * correction
             if math.isfinite(loss) and math.isfinite(norm):
                 clip = self._train.clip
-                clipping = (
-                    float(clip / (torch.tensor(norm) + 1e-6)) if 0 < clip < norm else 1
-                )  # as torch rounds
+                # In fp32, as torch's own clipping rounds it.
+                clipping = float(clip / (torch.tensor(norm) + 1e-6)) if 0 < clip < norm else 1
                 self._apply(clipping * correction, step.number)
                 applied = True
             self._scale.update(applied)

@@ -36,7 +36,7 @@ class Loop:
         self.learner, self.network = fitted.learner, fitted.learner.network
         self.team = self.network.team
         self.journal = Journal(progress, plan, splits["train"], self.network.device, report)
-        self.signals = StopSignals(impatient=not self.team.launched)
+        self.signals = StopSignals(self.team.launched)
 
     def run(self) -> None:
         plan, progress = self.plan, self.progress

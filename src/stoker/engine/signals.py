@@ -12,11 +12,11 @@ PARENT_CHECK_SECONDS = 0.1
 
 
 class StopSignals:
-    """Only notes the first signal. If `impatient`, a second Ctrl-C interrupts at once."""
+    """Only notes the first signal. A second Ctrl-C interrupts at once, unless a launcher answers that."""
 
-    def __init__(self, impatient: bool = True) -> None:
+    def __init__(self, launched: bool = False) -> None:
         self.received: int | None = None
-        self._impatient = impatient
+        self._launched = launched
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -24,12 +24,14 @@ class StopSignals:
             self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         return self
 
-    def __exit__(self, *_error: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._launched and isinstance(error, Exception):
+            return  # the process is about to end, and torchrun's SIGTERM must not come before it tells why
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if self.received and number == signal.SIGINT and self._impatient:
+        if self.received and number == signal.SIGINT and not self._launched:
             raise KeyboardInterrupt
         self.received = self.received or number
 
