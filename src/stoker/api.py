@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.commands import launching
 from stoker.errors import InputError
-from stoker.files import to_json, write_text
+from stoker.files import to_json
 from stoker.runs.folder import Run
 from stoker.runs.resuming import Job, asked_again
 from stoker.spec import Spec
@@ -57,22 +58,22 @@ def eval(run: PathLike, *overrides: Override, checkpoint: str = "best") -> dict[
     return _open(run, parse_overrides(overrides)).evaluate(checkpoint)
 
 
-def load(run: PathLike, *overrides: Override) -> "Predictor":
-    """The run's best model, ready to be called on one input or a list of them."""
-    return _open(run, parse_overrides(overrides)).predictor()
+def load(run: PathLike, *overrides: Override, **options: Any) -> "Predictor":
+    """The run's best model, ready to be called on one input or a list of them.
+
+    `options` are the task's own, such as a chat model's `temperature`.
+    """
+    predictor = _open(run, parse_overrides(overrides)).predictor()
+    predictor.configure(**options)
+    return predictor
 
 
-def predict(run: PathLike, *inputs: Any, out: PathLike | None = None) -> list[dict[str, Any]]:
+def predict(run: PathLike, *inputs: Any, out: PathLike | None = None, **options: Any) -> list[dict[str, Any]]:
     """One result per input. `out` is a folder that also gets them as `predictions.jsonl`."""
-    from stoker.tasks.protocol import is_several
-
-    file = predictions_file(out)
-    results = load(run).predict_all(
-        item for given in inputs for item in (given if is_several(given) else [given])
-    )
-    if file:
-        write_text(file, "".join(to_json(result) + "\n" for result in results))
-    return results
+    with copied_to(out) as copied:
+        predictor = load(run, **options)
+        each = (item for given in inputs for item in (given if predictor.is_several(given) else [given]))
+        return list(map(copied, predictor.predict_all(each)))
 
 
 def score(task: str, truth: PathLike, predicted: PathLike) -> dict[str, Any]:
@@ -81,19 +82,29 @@ def score(task: str, truth: PathLike, predicted: PathLike) -> dict[str, Any]:
 
 
 def export(
-    run: PathLike, *overrides: Override, format: str = "onnx", out: PathLike, force: bool = False
+    run: PathLike,
+    *overrides: Override,
+    format: str | None = None,
+    out: PathLike,
+    dtype: str | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Writes the best model for another runtime, after comparing the two on validation samples."""
-    if format.lower() != "onnx":
-        raise InputError(f"There is no format {format}. The formats are: onnx.")
-    path, keys = Path(out).expanduser(), parse_overrides(overrides)
-    if path.suffix.lower() != ".onnx":
-        raise InputError(f"--out names the file to write, which ends in .onnx: {path} does not.")
-    if path.is_dir() or (path.exists() and not force):
+    formats = Run(run).read_spec({}).formats
+    if (format := (format or next(iter(formats))).lower()) not in formats:
+        raise InputError(f"There is no format {format} for this run. The formats are: {', '.join(formats)}.")
+    path, keys, suffix = Path(out).expanduser(), parse_overrides(overrides), formats[format]
+    if suffix and path.suffix.lower() != suffix:
+        raise InputError(f"--out names the file to write, which ends in {suffix}: {path} does not.")
+    if path.resolve().is_relative_to(Run(run).model_folder.resolve()):
+        raise InputError(f"{path} is the run's own model. Choose another --out.")
+    is_replaceable = path.is_file() if suffix else path.is_dir()
+    is_empty_folder = not suffix and path.is_dir() and not any(path.iterdir())
+    if path.exists() and not (is_empty_folder or (force and is_replaceable)):
         raise InputError(
-            f"{path} exists. Choose another --out{'' if path.is_dir() else ', or pass --force'}."
+            f"{path} exists. Choose another --out{', or pass --force' if is_replaceable else ''}."
         )
-    return _open(run, keys).export(path, needs_samples=_names_validation_data(keys))
+    return _open(run, keys).export(format, path, dtype, needs_samples=_names_validation_data(keys))
 
 
 def demo(task: str = "classify", folder: PathLike = "runs/demo") -> tuple[Run, list[dict[str, Any]]]:
@@ -103,17 +114,31 @@ def demo(task: str = "classify", folder: PathLike = "runs/demo") -> tuple[Run, l
     return run, predict(run, inputs)
 
 
-def predictions_file(out: PathLike | None) -> Path | None:
+@contextmanager
+def copied_to(out: PathLike | None) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
+    """Yields a function that passes a prediction on, and adds it to `predictions.jsonl` in this folder."""
     if out is None:
-        return None
-    file = Path(out).expanduser() / "predictions.jsonl"
-    if file.exists():
-        raise InputError(f"{file} exists. Choose another --out.")
+        yield lambda result: result
+        return
+    path = Path(out).expanduser() / "predictions.jsonl"
+    if path.exists():
+        raise InputError(f"{path} exists. Choose another --out.")
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("x", encoding="utf-8", buffering=1)
     except OSError as error:
         raise InputError(f"{out} cannot be a folder: {error.strerror}. Choose another --out.") from None
-    return file
+
+    def copied(result: dict[str, Any]) -> dict[str, Any]:
+        print(to_json(result), file=file)
+        return result
+
+    try:
+        with file:
+            yield copied
+    finally:
+        if path.stat().st_size == 0:
+            path.unlink()
 
 
 def _read_spec(source: SpecSource, overrides: tuple[Override, ...]) -> Spec:

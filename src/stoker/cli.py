@@ -3,8 +3,10 @@
 import atexit
 import gc
 import io
+import re
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +16,7 @@ from stoker import api, printing
 from stoker.commands.launching import is_first_process
 from stoker.errors import InputError, StokerError, Stopped
 from stoker.files import to_json
+from stoker.wording import printable
 
 app = typer.Typer(
     help="Train, validate and export PyTorch models from one small spec. Start with: stoker demo",
@@ -32,6 +35,11 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-3.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Let the model run code of its own.")]
+
+
+def _keys(overrides: list[str] | None, trust: bool) -> list[str]:
+    return [*(overrides or []), *(["run.trust=true"] if trust else [])]
 
 
 def _print_version(wanted: bool) -> None:
@@ -65,12 +73,13 @@ def train(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Move an earlier run aside and start again.")
     ] = False,
+    trust: Trust = False,
 ) -> None:
     """Train a model. The same command again resumes.
 
     Example: stoker train classify data.train=photos/train data.val=photos/val run.dir=runs/leaves
     """
-    run = api.train(spec, overrides or [], fresh=fresh)
+    run = api.train(spec, _keys(overrides, trust), fresh=fresh)
     if is_first_process():
         print(printing.outcome(run))
 
@@ -82,9 +91,10 @@ def check(
     gpus: Annotated[int | None, typer.Option(help="Plan for this many GPUs, not for this machine.")] = None,
     gpu_memory: Annotated[float | None, typer.Option(help="The GB of each of those GPUs.")] = None,
     json: AsJson = False,
+    trust: Trust = False,
 ) -> None:
     """Read all the data, list its faults, and print the plan. Leaves no run."""
-    result = api.check(spec, overrides or [], gpus=gpus, gpu_memory=gpu_memory)
+    result = api.check(spec, _keys(overrides, trust), gpus=gpus, gpu_memory=gpu_memory)
     print(to_json(result) if json else printing.check(result))
     if result["plan"] and not result["plan"]["fits"]:
         raise InputError(result["plan"]["reason"])
@@ -98,32 +108,59 @@ def evaluate(
     overrides: Overrides = None,
     checkpoint: Annotated[str, typer.Option(help="best or last.")] = "best",
     json: AsJson = False,
+    trust: Trust = False,
 ) -> None:
     """Score a run's model on its validation data, or on data.val=..."""
-    _print_metrics(api.eval(run, overrides or [], checkpoint=checkpoint), json)
+    _print_metrics(api.eval(run, _keys(overrides, trust), checkpoint=checkpoint), json)
 
 
 @app.command()
 def predict(
     run: RunArgument,
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Files or folders, and run.KEY=VALUE.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]...", help="Files, folders or prompts, and run.KEY=VALUE."),
+    ] = None,
     out: Annotated[str | None, typer.Option(help="A folder that also gets predictions.jsonl.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="chat: sample, if above 0.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="chat: sample among this share of the odds.")] = None,
+    seed: Annotated[int | None, typer.Option(help="chat: of the sampling.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="chat: the longest answer.")] = None,
+    system: Annotated[str | None, typer.Option(help="chat: a system prompt.")] = None,
+    trust: Trust = False,
 ) -> None:
-    """Print one JSON line per input."""
-    overrides = [word for word in inputs if word.startswith("run.") and "=" in word]
-    predictor = api.load(run, overrides)
-    file, unreadable = api.predictions_file(out), []
-    with file.open("w", encoding="utf-8") if file else nullcontext() as copy:
-        for result in predictor.stream(word for word in inputs if word not in overrides):
+    """Print one JSON line per input. Without inputs, hold a conversation with a chat model."""
+    overrides = [word for word in inputs or [] if re.match(r"(run|data|model)\.[\w.]+=", word)]
+    inputs = [word for word in inputs or [] if word not in overrides]
+    if out and not inputs:
+        raise InputError("--out needs inputs. Give files or prompts.")
+    options = dict(
+        temperature=temperature, top_p=top_p, seed=seed, max_new_tokens=max_new_tokens, system=system
+    )  # noqa: C408
+    given = {name: value for name, value in options.items() if value is not None}
+    unreadable = []
+    with api.copied_to(out) as copied:
+        predictor = api.load(run, _keys(overrides, trust), **given)
+        if not inputs:
+            predictor.converse(_typed_lines(), lambda text: print(printable(text), end="", flush=True))
+        for result in map(copied, predictor.stream(inputs)):
             print(to_json(result), flush=True)
-            if copy:
-                print(to_json(result), file=copy)
             if "error" in result:
                 unreadable.append(f"{result['input']}: {result['error']}.")
     if unreadable:
         raise InputError("\n".join(unreadable))
+
+
+def _typed_lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from sys.stdin
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` its line editing)
+    print("Type a message. /new starts over, and Ctrl-D ends.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
 
 
 @app.command()
@@ -135,13 +172,16 @@ def score(task: str, truth: str, predicted: str, json: AsJson = False) -> None:
 @app.command()
 def export(
     run: RunArgument,
-    out: Annotated[str, typer.Option(help="The file to write.")],
+    out: Annotated[str, typer.Option(help="The file or folder to write.")],
     overrides: Overrides = None,
-    format: Annotated[str, typer.Option(help="onnx.")] = "onnx",
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    format: Annotated[str | None, typer.Option(help="onnx; for chat, merged, adapter or gguf.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of a chat model's weights, such as f16 or q8_0.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Write the best model for another runtime, and compare the two there."""
-    print(printing.export(api.export(run, overrides or [], format=format, out=out, force=force)))
+    keys = _keys(overrides, trust)
+    print(printing.export(api.export(run, keys, format=format, out=out, dtype=dtype, force=force)))
 
 
 def _print_metrics(metrics: dict[str, Any], json: bool) -> None:

@@ -1,6 +1,7 @@
 """The commands' results as text."""
 
 from collections.abc import Sequence
+from textwrap import indent
 from typing import Any
 
 from stoker import wording
@@ -37,6 +38,8 @@ def metrics(values: dict[str, Any]) -> str:
         if "confusion_matrix" in values and len(per_class) <= MAX_CLASSES_IN_MATRIX:
             counts = [[label, *row] for label, row in zip(per_class, values["confusion_matrix"], strict=True)]
             blocks.append(_table([["true \\ predicted", *per_class], *counts]))
+    if generations := values.get("generations"):
+        blocks.append("\n".join(map(wording.generation, generations)))
     return "\n\n".join(blocks)
 
 
@@ -58,12 +61,13 @@ def check(result: dict[str, Any]) -> str:
         ]
     lines.append(f"Faults  {len(result['faults']) or 'none'}")
     lines += [f"  {Fault(**fault)}" for fault in result["faults"]]
+    if "example" in result:
+        lines += [
+            "Example, with the loss on what is in ⟦brackets⟧:",
+            indent(wording.printable(result["example"]), "  "),
+        ]
     return "\n".join([*lines, *result["notes"], *(f"Warning: {warning}" for warning in result["warnings"])])
 
 
 def export(result: dict[str, Any]) -> str:
-    sizes = " and ".join(map(str, result["batch_sizes"]))
-    return (
-        f"{result['path']}: in onnxruntime, within {result['max_difference']:.1e} of the model "
-        f"on {result['compared_on']}, in batches of {sizes}"
-    )
+    return f"{result['path']}: in {result['runtime']}, on {result['compared_on']}, {result['verdict']}"

@@ -14,6 +14,7 @@ class Stream(IntEnum):
     DROPOUT = 3
     HOLDOUT = 4
     LIMIT = 5
+    SAMPLING = 6
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -1,6 +1,7 @@
 """The typed spec that all tasks share. A default of None is filled in once the data and model are known."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -20,6 +21,8 @@ from pydantic import (
 )
 
 SPLITS = ("train", "val", "test")
+MODEL_MARKS = ("config.json", "adapter_config.json", "spec.yaml")
+BITSANDBYTES_OPTIMIZERS = ("adamw_8bit", "paged_adamw", "paged_adamw_8bit")
 
 
 class FileText(str):
@@ -38,7 +41,7 @@ def absolute_path(value: Any) -> Any:
 def _name_or_folder(value: Any) -> Any:
     path = absolute_path(value)
     # A bare word is a model's name unless it is a folder that holds a model or a run.
-    if isinstance(path, Path) and any((path / name).is_file() for name in ("config.json", "spec.yaml")):
+    if isinstance(path, Path) and any((path / name).is_file() for name in MODEL_MARKS):
         return str(path)
     return str(value) if isinstance(value, Path) else value
 
@@ -65,6 +68,16 @@ class Section(BaseModel):
         for key, value in defaults.items():
             if getattr(self, key) is None:
                 setattr(self, key, value)
+
+    def dotted(self, name: str, only_given: bool) -> Iterator[tuple[str, Any]]:
+        for key, value in self.model_dump(mode="json").items():
+            if only_given and key not in self.model_fields_set:
+                continue
+            if isinstance(inner := getattr(self, key), Section):
+                yield f"{name}.{key}", {}
+                yield from inner.dotted(f"{name}.{key}", only_given)
+            else:
+                yield f"{name}.{key}", value
 
 
 class Source(Section):
@@ -134,7 +147,9 @@ class TrainSection(Section):
     eval_every: PositiveInt | None = None
     patience: PositiveInt | None = None
 
-    optimizer: Literal["adamw", "adam", "sgd", "anyprecision"] = "adamw"
+    optimizer: Literal[
+        "adamw", "adam", "sgd", "anyprecision", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"
+    ] = "adamw"
     lr: PositiveFloat | None = None
     lr_groups: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     layer_decay: Factor | None = None
@@ -186,6 +201,7 @@ class RunSection(Section):
     timeout: PositiveFloat | Auto = "auto"
     workers: NonNegativeInt | Auto = "auto"
     cache_gb: NonNegativeFloat = 20.0
+    trust: bool = Field(default=False, exclude=True)  # never read from a file, and never written to one
 
 
 class Spec(Section):
@@ -204,12 +220,25 @@ class Spec(Section):
     # The keys outside `run` that may differ from the run's own when its model is scored.
     eval_keys: ClassVar[tuple[str, ...]] = ("data.val", "data.limit", "data.skip_bad")
 
-    def computed(self) -> dict[str, Any]:
+    # What `export` writes, the default first: a file's suffix, or None for a folder.
+    formats: ClassVar[dict[str, str | None]] = {"onnx": ".onnx"}
+
+    @model_validator(mode="after")
+    def _optimizer_suits_the_layout(self) -> Self:
+        is_sharded = self.run.strategy in ("zero2", "fsdp") or self.run.offload == "optimizer"
+        if is_sharded and self.train.optimizer in BITSANDBYTES_OPTIMIZERS:
+            raise ValueError(
+                f"train.optimizer={self.train.optimizer} cannot be sharded or offloaded. "
+                "Use run.strategy=ddp without run.offload, or adamw"
+            )
+        return self
+
+    def computed(self, only_given: bool = False) -> dict[str, Any]:
         """The keys that say what is computed, by dotted name."""
         keys = {
-            f"{section}.{key}": value
+            key: value
             for section in ("data", "model", "train")
-            for key, value in getattr(self, section).model_dump(mode="json").items()
+            for key, value in getattr(self, section).dotted(section, only_given)
+            if key != "train.eval_every"
         }
-        del keys["train.eval_every"]
-        return {"task": self.task} | keys
+        return keys if only_given else {"task": self.task} | keys

@@ -31,6 +31,8 @@ ALIASES = {
     "ema": "train.average",
     "max_grad_norm": "train.clip",
     "output_dir": "run.dir",
+    "trust_remote_code": "--trust",
+    "max_seq_length": "data.max_length",
 }
 
 
@@ -122,6 +124,9 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
     elif Path(source).is_file():
         file = SpecFile.read(Path(source))
         base = _dotted(file.tree)
+        if "run.trust" in base:
+            line = file.lines.get("run.trust")
+            raise DataError(file.name, "a file cannot set run.trust", "Remove it, and pass --trust", line)
     else:
         raise InputError(
             f"{source} is not a spec file, a run folder or a task ({', '.join(TASKS)})."
@@ -183,6 +188,7 @@ def _hint(key: str, known: list[str]) -> str:
     last = key.rpartition(".")[2]
     same_name = [other for other in known if other.rpartition(".")[2] == last.lower()]
     by_meaning = [ALIASES[alias] for alias in difflib.get_close_matches(last, ALIASES, cutoff=0.8)]
+    by_meaning = [meant for meant in by_meaning if meant in known or meant.startswith("--")]
     if meant := same_name or by_meaning:
         return suggest(key, meant) or f" Did you mean {meant[0]}?"
     return suggest(key, known)
@@ -208,7 +214,7 @@ def _explain(
         elif problem["type"] == "missing" and key.endswith(str(problem["loc"][-1])):
             messages[key] = f"{key} is required. Add {key}=..."
         elif problem["type"] == "value_error":
-            messages[key] = f"{rule}." if key in SECTIONS else f"{key}: {rule}."
+            messages[key] = f"{rule}." if key in ("", *SECTIONS) else f"{key}: {rule}."
         elif key in messages:
             if (choice := rule.removeprefix("should be ")) not in messages[key]:
                 messages[key] = f"{messages[key][:-1]}, or {choice}."

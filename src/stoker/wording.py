@@ -1,6 +1,9 @@
 """Numbers as people read them."""
 
+import re
 from collections.abc import Mapping
+
+EXCERPT = 160
 
 
 def duration(seconds: float) -> str:
@@ -21,15 +24,28 @@ def counted(count: int, noun: str) -> str:
 
 
 def metric(name: str, value: float | None) -> str:
-    """A count as it is, a loss to four places, and any other metric as a percentage."""
+    """A count as it is, a loss or perplexity to four places, and any other metric as a percentage."""
     if value is None:
         return "n/a"
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value:.4f}" if name.endswith("loss") else f"{value:.2%}"
+    return f"{value:.4f}" if name.endswith(("loss", "perplexity")) else f"{value:.2%}"
 
 
 def metrics(values: Mapping[str, float], *names: str) -> str:
     return ", ".join(
         f"{name} {metric(name, values[name])}" for name in dict.fromkeys(names) if name in values
     )
+
+
+def printable(text: str) -> str:
+    """Text from a user's data or a model, without the codes that a terminal would act on."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def generation(example: Mapping[str, str]) -> str:
+    def excerpt(text: str) -> str:
+        line = printable(" ".join(text.split()))
+        return line if len(line) <= EXCERPT else f"{line[:EXCERPT]}..."
+
+    return f"  > {excerpt(example['input'])}\n    {excerpt(example['output'])}"

@@ -11,7 +11,6 @@ from stoker.commands.scan import empty_splits, own_hardware
 from stoker.engine.checkpoints import AUTO_SECONDS
 from stoker.engine.doubts import doubts
 from stoker.engine.estimate import SPEEDS, Hardware, matrix_product_rate
-from stoker.engine.learner import count_parameters
 from stoker.engine.optimizers import parameter_groups
 from stoker.engine.pace import Workload
 from stoker.engine.plan import make_plan
@@ -47,7 +46,7 @@ def check(spec: Spec, gpus: int | None, gpu_memory: float | None) -> dict[str, A
     parameter_groups(model, task.layers(model), spec.train)  # refuses a pattern that matches nothing
     empty = empty_splits(data, spec)
     plan = None if empty else _plan(task, data, hardware, is_described)
-    return (result | count_parameters(model)) | {
+    return (result | task.count_parameters(model) | data.findings) | {
         "ok": bool(plan and plan["fits"]) and (spec.data.skip_bad or not data.faults),
         "samples": result["samples"] | {name: len(split) for name, split in data.splits.items()},
         "plan": plan,
@@ -86,7 +85,7 @@ def _plan(task: Task, data: Data, hardware: Hardware, is_described: bool) -> dic
     if rate and hardware.kind == "cpu":
         rate /= hardware.processes  # they share the cores
     workload = Workload(plan, samples)
-    steps = workload.after(0) + workload.validation * plan.validations_after(0)
+    steps = workload.after(0) + workload.validation * (plan.validations_after(0) + task.scores_untuned)
     seconds = steps * planner.estimator.step_seconds(layout, rate)
     every = spec.run.checkpoint_every
     saves_midway = seconds > AUTO_SECONDS if every == "auto" else every < plan.steps

@@ -15,7 +15,7 @@ from stoker.engine.best import BestModel
 from stoker.engine.checkpoints import Checkpoint, Checkpoints, Progress, find_latest
 from stoker.engine.doubts import doubts
 from stoker.engine.fitting import Fitted, shortage
-from stoker.engine.learner import Learner, count_parameters
+from stoker.engine.learner import Learner
 from stoker.engine.loading import Feed, Share
 from stoker.engine.loop import Loop
 from stoker.engine.plan import Layout, make_plan, worker_count
@@ -191,7 +191,9 @@ class _Attempt:
 
     def _open_folder(self, learner: Learner, layout: Layout) -> list[Sink]:
         run, spec = self._run, self._spec
-        self._summary |= {"task": spec.task, "data": self._identity} | count_parameters(learner.model)
+        self._summary |= {"task": spec.task, "data": self._identity} | self._task.count_parameters(
+            learner.model
+        )
         self._summary |= {"layout": layout._asdict(), "hardware": self._hardware()}
         if self._resuming:
             opening.go_on(run, spec, self._summary)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker.commands.scan import earlier, require_clean
+from stoker.deploy.drafts import drafted
 from stoker.deploy.onnx import export_onnx
 from stoker.engine import shards
 from stoker.engine.best import read_scores
@@ -19,10 +20,15 @@ from stoker.hardware import Device, choose_device
 from stoker.runs.display import screen
 from stoker.runs.folder import Run
 from stoker.spec import Spec
-from stoker.tasks.protocol import Metrics, Predictor, Samples, Task
+from stoker.tasks.protocol import Export, Metrics, Predictor, Samples, Task
 from stoker.tasks.registry import task_type
 
 EXPORT_SAMPLES = 8
+
+
+def _spread(samples: Samples) -> dict[str, Any]:
+    indices = np.unique(np.linspace(0, len(samples) - 1, EXPORT_SAMPLES).astype(int))
+    return samples.batch(samples.units(indices, None), None).tensors
 
 
 class TrainedRun:
@@ -47,24 +53,29 @@ class TrainedRun:
         network = Network(self._task, self._model, device, Team())
         return self._task.predictor(network.model, device, self._pass_size())
 
-    def export(self, out: Path, needs_samples: bool) -> dict[str, Any]:
+    def export(self, format: str, out: Path, dtype: str | None, needs_samples: bool) -> dict[str, Any]:
+        if format == "onnx" and dtype:
+            raise InputError("An ONNX file is written in fp32. Leave out --dtype.")
+        if out.resolve() == Path(self._spec.model.name):
+            raise InputError(f"{out} is the model that the run started from. Choose another --out.")
         try:
             samples = self._validation_samples()
-            indices = np.unique(np.linspace(0, len(samples) - 1, EXPORT_SAMPLES).astype(int))
-            batch = samples.batch(samples.units(indices, None), None).tensors
         except InputError as error:
             if needs_samples:
                 raise
             self._report.warn(
                 f"The export is compared on noise. Give data.val=... to use real samples. {error}"
             )
-            batch = None
-        result = export_onnx(self._task.graph(self._model, batch), out)
-        return {
-            "path": str(out),
-            "format": "onnx",
-            "compared_on": "validation samples" if batch else "noise",
-        } | result
+            samples = None
+        with drafted(out, is_folder=not self._spec.formats[format]) as draft:
+            if format == "onnx":
+                result = export_onnx(
+                    self._task.graph(self._model, _spread(samples) if samples else None), draft
+                )
+            else:
+                result = self._task.export(self._model, Export(format, dtype, draft, samples, self._device()))
+        compared_on = "validation samples" if samples else "noise"
+        return {"path": str(out), "format": format, "compared_on": compared_on} | result
 
     def _device(self) -> Device:
         device = choose_device(self._spec.run.device, self._spec.run.precision)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.errors import InputError, StokerError, import_extra
+from stoker.errors import StokerError, import_extra
 from stoker.tasks.protocol import Graph
 
 TOLERANCE = 1e-3  # of the largest output
@@ -19,19 +18,8 @@ TOLERANCE = 1e-3  # of the largest output
 def export_onnx(graph: Graph, out: Path) -> dict[str, Any]:
     runtime = import_extra("onnxruntime", "export")
     import_extra("onnxscript", "export")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-")
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
-    with scratch as folder:
-        draft = Path(folder) / out.name
-        _convert(graph).save(draft)
-        result = _compare(graph, runtime.InferenceSession(draft, providers=["CPUExecutionProvider"]))
-        # Past 2 GB the weights lie in a second file.
-        for file in Path(folder).iterdir():
-            file.replace(out.with_name(file.name))
-    return result
+    _convert(graph).save(out)  # past 2 GB the weights lie in a second file
+    return _compare(graph, runtime.InferenceSession(out, providers=["CPUExecutionProvider"]))
 
 
 def _convert(graph: Graph) -> Any:
@@ -76,4 +64,6 @@ def _compare(graph: Graph, session: Any) -> dict[str, Any]:
                 "Nothing was written."
             )
         differences.append(difference)
-    return {"batch_sizes": [len(batch) for batch in batches], "max_difference": max(differences)}
+    sizes, difference = [len(batch) for batch in batches], max(differences)
+    verdict = f"within {difference:.1e} of the model in batches of {sizes[0]} and {sizes[1]}"
+    return {"runtime": "onnxruntime", "verdict": verdict, "batch_sizes": sizes, "max_difference": difference}

@@ -55,7 +55,7 @@ class BestModel:
         """Puts the best weights back into the network."""
         self._background.finish()
         weights = spilled(lambda: self._task.load_model(self._folder)) if self._network.team.leads else {}
-        fill(self._network, weights, list(self._network.model.state_dict()))
+        fill(self._network, weights, self._task.saved_names(self._network.model))
 
     def _earlier_scores(self) -> Metrics | None:
         found = whole_folder(self._folder)

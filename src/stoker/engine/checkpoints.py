@@ -44,6 +44,7 @@ class Progress:
     skipped_in_a_row: int = 0
     skipped_files: list[str] = field(default_factory=list)
     validated: list[tuple[int, float]] = field(default_factory=list)  # step, seconds
+    untuned: dict[str, float] = field(default_factory=dict)  # the metrics at step 0
     # If the frozen weights are left out: their model's `name` and `revision`, and their `checksum`.
     base: dict[str, Any] | None = None
 

@@ -84,9 +84,9 @@ class Estimator:
     def memory(self, layout: Layout, with_copy: bool = False) -> Memory:
         """`with_copy` counts the buffers that let a checkpoint be written in the background."""
         kind, processes = self.hardware.kind, self.hardware.processes
-        state = gradients = offloaded = copies = 0.0
-        for (shardable, trained), count in self.footprint.weights.items():
-            weight, others = self._bytes_per_weight(shardable, trained)
+        state = gradients = offloaded = copies = best_model = 0.0
+        for (shardable, trained, weight), count in self.footprint.weights.items():
+            others = self._state_bytes(weight) * trained
             own = count / processes if shardable and layout.sharded else count
             if shardable and layout.offload == "optimizer" and kind == "cuda":
                 offloaded += own * (weight + others + weight * trained)
@@ -94,7 +94,7 @@ class Estimator:
                 state += own * (weight + others)
                 gradients += own * weight * trained
             copies += count / processes * (weight + others) * trained * with_copy
-        best_model = 4 * sum(self.footprint.weights.values())  # on its way to the disk
+            best_model += 4 * count * (trained or self.footprint.saves_frozen)  # on its way to the disk
 
         samples, blocks = min(layout.micro_batch, self.share), layout.recompute
         per_sample = self._kept - self._freed[blocks] + self._revived[blocks]
@@ -121,7 +121,7 @@ class Estimator:
         """`products` is the device's measured rate, in place of a typical one."""
         speeds, processes = SPEEDS[self.hardware.kind], self.hardware.processes
         passes, weights = self.passes(layout), self.footprint.weights
-        total, trained = sum(weights.values()), sum(count for (_, on), count in weights.items() if on)
+        total, trained = sum(weights.values()), sum(count for kind, count in weights.items() if kind.trained)
         operations = self.share * (self._operations + self._repeated[layout.recompute])
         seconds = operations / ((products or speeds.products) * speeds.efficiency)
         seconds += passes * (self._calls * speeds.call + (6 * total + 12 * trained) / speeds.memory)
@@ -138,20 +138,19 @@ class Estimator:
     def _gathered(self, layout: Layout) -> float:
         """The whole weights on the device, and the buffers that one block's collectives go through."""
         narrow, blocks = self.hardware.device.dtype.itemsize, self.footprint.block_weights
-        total = sum(count for (shardable, _), count in self.footprint.weights.items() if shardable)
+        total = sum(count for kind, count in self.footprint.weights.items() if kind.shardable)
         rest, largest = total - sum(blocks), max(blocks, default=0)
         whole = total if layout.strategy == "zero2" else rest + min(sum(blocks), 2 * largest)
         return whole * narrow + max(largest, rest) * (2 * narrow + 8)
 
-    def _bytes_per_weight(self, is_matrix: bool, trained: bool) -> tuple[int, int]:
-        """For the weight itself; for the optimizer's states and the average."""
+    def _state_bytes(self, weight: int) -> int:
+        """Of the optimizer's states and the average, for a trained weight of this many bytes."""
         train = self._train
-        weight = 2 if is_matrix and train.weight_dtype == "bf16" else 4
-        states = 4 if train.optimizer == "sgd" else 8
+        states = 4 if train.optimizer == "sgd" else 2 if train.optimizer.endswith("8bit") else 8
         if train.optimizer == "anyprecision":
             states = DTYPES[train.momentum_dtype].itemsize + DTYPES[train.variance_dtype].itemsize
             states += 2 * (train.kahan and weight == 2)
-        return weight, (states + 4 * bool(train.average)) * trained
+        return states + 4 * bool(train.average)
 
 
 def matrix_product_rate(device: Device) -> float:

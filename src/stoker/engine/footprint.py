@@ -1,9 +1,10 @@
 """What a pass costs, from one forward pass on tensors that have shapes and no memory."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from torch.utils.flop_counter import flop_registry
 
 from stoker.engine.batchnorm import batch_norms, is_frozen
 from stoker.engine.network import Caller, recomputable
-from stoker.engine.sharding import is_shardable
+from stoker.engine.sharding import shardable
+from stoker.engine.weights import frozen_names
 from stoker.hardware import Device
 from stoker.tasks.protocol import Batch, Task
 
@@ -32,14 +34,21 @@ class Cost:
     calls: int = 0
 
 
+class WeightKind(NamedTuple):
+    shardable: bool
+    trained: bool
+    itemsize: int
+
+
 @dataclass
 class Footprint:
     blocks: list[Cost]  # those that can be recomputed
     rest: Cost = field(default_factory=Cost)
     widest: float = 0  # the largest single activation, per sample
-    weights: dict[tuple[bool, bool], int] = field(default_factory=dict)  # counts, by (shardable, trained)
+    weights: Counter[WeightKind] = field(default_factory=Counter)
     block_weights: list[int] = field(default_factory=list)  # shardable ones
     trains_batch_norm: bool = False
+    saves_frozen: bool = False  # with the best model
     unknown: str | None = None  # why the pass could not be traced
 
 
@@ -48,14 +57,17 @@ def trace(task: Task, model: nn.Module, batch: Batch, device: Device) -> Footpri
     task.tune(model, device)
     blocks = recomputable(task, model)
     footprint = Footprint([Cost() for _ in blocks])
+    divisible = shardable(model)
     for weight in model.parameters():
-        kind = is_shardable(weight), weight.requires_grad
-        footprint.weights[kind] = footprint.weights.get(kind, 0) + weight.numel()
+        footprint.weights[WeightKind(weight in divisible, weight.requires_grad, weight.itemsize)] += (
+            weight.numel()
+        )
     footprint.block_weights = [
-        sum(weight.numel() for weight in block.parameters() if is_shardable(weight))
+        sum(weight.numel() for weight in block.parameters() if weight in divisible)
         for block in task.blocks(model)
     ]
     footprint.trains_batch_norm = not all(map(is_frozen, batch_norms(model)))
+    footprint.saves_frozen = not set(task.saved_names(model)).isdisjoint(frozen_names(model))
     model.train()
     for norm in batch_norms(model):
         norm.train(batch.samples > 1 and not is_frozen(norm))
@@ -95,7 +107,7 @@ class _Tracer(TorchDispatchMode):
                 stack.enter_context(torch.autocast(torch.device(place).type, device.dtype))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._keep, lambda kept: kept))
             with self:
-                functional_call(caller, state, (task.loss, tensors))
+                functional_call(caller, state, (task.loss, batch.facts | tensors))
 
     @contextmanager
     def _inside(self, cost: Cost) -> Iterator[None]:

@@ -9,9 +9,9 @@ from stoker.engine.pace import Pace
 from stoker.engine.plan import Plan
 from stoker.engine.validation import numbers
 from stoker.errors import Fault, InputError, StokerError
-from stoker.events import Reporter, Status, Stepped
+from stoker.events import Reporter, Scored, Status, Stepped
 from stoker.hardware import Device
-from stoker.tasks.protocol import Metrics, Samples
+from stoker.tasks.protocol import Metrics, Samples, Task
 
 MAX_SKIPPED_IN_A_ROW = 20  # fp16 may need 16 to find its loss scale
 MAX_SKIPPED_AT_THE_END = 3
@@ -47,6 +47,15 @@ class Journal:
         self._pace.validation_seconds = seconds
         self._progress.validated.append((self._progress.step, time.monotonic() - self._origin))
 
+    def report_scores(self, metrics: Metrics, is_best: bool) -> None:
+        step = self._progress.step
+        self._report(Scored(step, "val", numbers(metrics), is_best))
+        for example in metrics.get("generations", []):
+            self._report.note(wording.generation(example))
+        if step == 0:
+            self._progress.untuned = numbers(metrics)
+            self._report(Status({"untuned": metrics}))
+
     def skip(self, fault: Fault) -> None:
         if fault.file not in self._progress.skipped_files:
             self._progress.skipped_files.append(fault.file)
@@ -60,16 +69,23 @@ class Journal:
             "best": best and numbers(best),
             "seconds": progress.seconds,
             "checkpoint_seconds": progress.checkpoint_seconds,
-            "samples_per_second": progress.samples / progress.step_seconds,
+            "samples_per_second": progress.samples / progress.step_seconds if progress.step else None,
             "peak_memory_bytes": self._peak_memory(),
             "skipped_steps": progress.skipped_steps,
             "skipped_files": progress.skipped_files,
         }
         self._report(Status(fields))
 
-    def review(self, best_step: int) -> None:
-        """Tells what a finished run has wasted."""
-        progress = self._progress
+    def review(self, best: Metrics, task: Task) -> None:
+        """Tells what a finished run has bought, and what it has wasted."""
+        progress, best_step, name = self._progress, best["step"], task.spec.train.metric
+        if name in progress.untuned and name in best:
+            before, after = progress.untuned[name], best[name]
+            change = f"{name} went from {wording.metric(name, before)} to {wording.metric(name, after)}"
+            if after > before if task.maximize[name] else after < before:
+                self._report.note(f"With tuning, {change}.")
+            else:
+                self._report.warn(f"The untuned model is no worse: {change}. Check the data and train.lr.")
         if progress.skipped_steps:
             self._report.warn(f"{wording.counted(progress.skipped_steps, 'step')} made no update.")
         if best_step < progress.step and (reached := dict(progress.validated).get(best_step)):

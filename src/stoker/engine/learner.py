@@ -28,13 +28,6 @@ class Update(NamedTuple):
     faults: list[Fault]
 
 
-def count_parameters(model: nn.Module) -> dict[str, int]:
-    return {
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        "trainable_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-    }
-
-
 class Learner:
     """The optimizer works on plain tensors: this process's part of each weight, wherever that lies."""
 

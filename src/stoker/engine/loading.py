@@ -1,5 +1,6 @@
 """Turns steps into one process's batches, here or ahead of time in workers."""
 
+import heapq
 import math
 import os
 import signal
@@ -16,6 +17,8 @@ from stoker.engine.plan import Plan
 from stoker.engine.signals import STOP_SIGNALS, exit_with
 from stoker.hardware import Device
 from stoker.tasks.protocol import Batch, Samples, Step, Unit
+
+MORE_PASSES = 1.1  # after some number of them has not sufficed
 
 
 class Share(NamedTuple):
@@ -34,10 +37,35 @@ def _even_part(items: Any, number: int, parts: int) -> Any:
 
 def divide(units: Sequence[Unit], share: Share) -> list[Sequence[Unit]]:
     """The fewest even passes within the micro-batch, equally many for each process. No unit is split."""
-    units_per_pass = max(1, share.micro_batch // max(len(unit.indices) for unit in units))
-    passes = math.ceil(math.ceil(len(units) / share.processes) / units_per_pass)
+    if units[0].size is not None:
+        return _divide_by_size(units, share)
+    passes = math.ceil(math.ceil(len(units) / share.processes) / _units_per_pass(units, share.micro_batch))
     own = _even_part(units, share.rank, share.processes)
     return [_even_part(own, number, passes) for number in range(passes)]
+
+
+def _units_per_pass(units: Sequence[Unit], micro_batch: int) -> int:
+    return max(1, micro_batch // max(len(unit.indices) for unit in units))
+
+
+def total_size(units: Iterable[Unit]) -> float:
+    return sum(unit.size or 0 for unit in units)
+
+
+def _divide_by_size(units: Sequence[Unit], share: Share) -> list[Sequence[Unit]]:
+    """Largest first, each unit joins the emptiest pass, so that the processes finish together."""
+    largest_first = sorted(units, key=lambda unit: -(unit.size or 0))
+    passes = math.ceil(total_size(units) / share.processes / share.micro_batch)
+    while True:
+        parts: list[list[Unit]] = [[] for _ in range(passes * share.processes)]
+        loads = [(0.0, number) for number in range(len(parts))]
+        for unit in largest_first:
+            load, number = loads[0]
+            parts[number].append(unit)
+            heapq.heapreplace(loads, (load + (unit.size or 0), number))
+        if max(loads)[0] <= share.micro_batch or len(parts) >= len(units):
+            return list(parts[share.rank :: share.processes])
+        passes = math.ceil(passes * MORE_PASSES)
 
 
 def _batch_or_filler(
@@ -47,8 +75,9 @@ def _batch_or_filler(
     batch = samples.batch(units, step) if units else Batch({}, 0)
     if batch.samples:
         return batch
-    fillers = (samples.batch([unit], step).tensors for unit in spares)
-    return Batch(next(filter(None, fillers), {}), 0, skipped=batch.skipped)
+    fillers = (samples.batch([unit], step) for unit in spares)
+    filler = next((one for one in fillers if one.tensors), Batch({}, 0))
+    return Batch(filler.tensors, 0, skipped=batch.skipped, facts=filler.facts)
 
 
 class TrainingPasses(Dataset[list[Batch]]):
@@ -97,8 +126,10 @@ class Feed:
 def largest_pass(samples: Samples, plan: Plan, micro_batch: int) -> Batch:
     step = Step(plan.steps, plan.steps)
     units = samples.units(samples.largest(plan.order.batch_size), step)
-    units_per_pass = max(1, micro_batch // max(len(unit.indices) for unit in units))
-    return _batch_or_filler(samples, units[:units_per_pass], units, step)
+    count = _units_per_pass(units, micro_batch)
+    while units[0].size is not None and count < len(units) and total_size(units[:count]) < micro_batch:
+        count += 1
+    return _batch_or_filler(samples, units[:count], units, step)
 
 
 class ValidationPasses(Dataset[Batch]):
@@ -107,14 +138,22 @@ class ValidationPasses(Dataset[Batch]):
     def __init__(self, samples: Samples, share: Share) -> None:
         self._samples, self._share = samples, share
         self._own = _even_part(range(len(samples)), share.rank, share.processes)
+        self._by_size = None
+        if samples.units(np.array([0]), None)[0].size is not None:
+            self._by_size = divide(samples.units(np.arange(len(samples)), None), share)
 
     def __len__(self) -> int:
+        if self._by_size:
+            return len(self._by_size)
         return math.ceil(math.ceil(len(self._samples) / self._share.processes) / self._share.micro_batch)
 
     def __getitem__(self, number: int) -> Batch:
         samples, size = self._samples, self._share.micro_batch
-        indices = self._own[number * size : (number + 1) * size]
-        units = samples.units(np.array(indices), None) if indices else []
+        if self._by_size:
+            units = self._by_size[number]
+        else:
+            indices = self._own[number * size : (number + 1) * size]
+            units = samples.units(np.array(indices), None) if indices else []
         others = range(len(samples) if self._share.processes > 1 else 0)
         spares = (samples.units(np.array([index]), None)[0] for index in others)
         return _batch_or_filler(samples, units, spares, None)

@@ -63,7 +63,8 @@ class Loop:
     def _owes_validation(self) -> bool:
         """A signal cuts a validation short, and leaves it to the next start."""
         step, validated = self.progress.step, self.progress.validated
-        return step > (validated[-1][0] if validated else 0) and self.plan.validates_at(step)
+        latest = validated[-1][0] if validated else -1 if self.network.task.scores_untuned else 0
+        return step > latest and self.plan.validates_at(step)
 
     def _is_over(self) -> bool:
         if self._owes_validation():
@@ -100,11 +101,12 @@ class Loop:
             metrics = self._score("val", lambda: bool(self.team.highest(self.signals.received or 0)[0]))
             if not metrics:
                 return
-            self.best.offer(step, metrics)
+            if step:
+                self.best.offer(step, metrics)
         self.network.device.release_memory()
         self.journal.add_validation(time.monotonic() - began)
         is_best = (self.best.scores or {}).get("step") == step
-        self.report(Scored(step, "val", numbers(metrics), is_best))
+        self.journal.report_scores(metrics, is_best)
         self.journal.report_status(self.best.scores)
 
     def _score(self, split: str, is_stopped: Callable[[], bool] = bool) -> Metrics:
@@ -148,7 +150,7 @@ class Loop:
         if progress.step < self.plan.steps:
             waited = wording.counted(self.network.task.spec.train.patience or 0, "validation")
             self.report.note(f"Stopped early at step {progress.step}: no better model in {waited}.")
-        self.journal.review(best["step"])
+        self.journal.review(best, self.network.task)
         if "test" in self.splits:
             self.best.restore()
             metrics = numbers(self._score("test"))

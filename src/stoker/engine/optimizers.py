@@ -10,7 +10,7 @@ from torch import nn
 from stoker.engine.anyprecision import AnyPrecisionAdamW
 from stoker.errors import InputError
 from stoker.hardware import DTYPES
-from stoker.spec import TrainSection
+from stoker.spec import BITSANDBYTES_OPTIMIZERS, TrainSection
 
 WEIGHTS_AT_A_TIME = 32
 STEPS_TO_DOUBLE_SCALE = 2000
@@ -65,6 +65,10 @@ def build_optimizer(groups: list[dict[str, Any]], train: TrainSection) -> torch.
             variance_dtype=DTYPES[train.variance_dtype],
             kahan=train.kahan,
         )
+    if train.optimizer in BITSANDBYTES_OPTIMIZERS:
+        from stoker.engine.compact_adamw import CompactAdamW
+
+        return CompactAdamW(groups, train)
     adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, betas=train.betas, eps=train.eps, fused=True)
 
@@ -81,8 +85,9 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
             optimizer.step()
             optimizer.zero_grad()
     for state in optimizer.state.values():
-        for tensor in state.values():
-            tensor.zero_()
+        for key, tensor in state.items():
+            if not key.startswith("qmap"):  # the code books of 8-bit states
+                tensor.zero_()
 
 
 class LossScale:

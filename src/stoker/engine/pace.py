@@ -13,13 +13,13 @@ VALIDATION_SPEEDUP = 3  # a backward pass costs two forward passes
 
 
 class Workload:
-    """The cost of a run's steps, in units of its last step."""
+    """The cost of a run's steps, in units of its largest."""
 
     def __init__(self, plan: Plan, samples: Samples) -> None:
         self._steps = np.linspace(0, plan.steps, min(plan.steps, COST_POINTS) + 1).round()
         costs = np.array([samples.cost(Step(int(number), plan.steps)) for number in self._steps[1:]])
         self._done = np.concatenate([[0], np.cumsum(costs * np.diff(self._steps))])
-        self.validation = plan.validation_samples / plan.order.batch_size / VALIDATION_SPEEDUP
+        self.validation = plan.validation_samples / plan.order.batch_size / VALIDATION_SPEEDUP * costs[-1]
 
     def after(self, step: int) -> float:
         return float(self._done[-1] - np.interp(step, self._steps, self._done))

@@ -8,11 +8,11 @@ from itertools import product
 from stoker import wording
 from stoker.engine.estimate import Estimator, Hardware
 from stoker.engine.footprint import Footprint, trace
-from stoker.engine.loading import largest_pass
+from stoker.engine.loading import largest_pass, total_size
 from stoker.engine.plan import Layout, Plan
 from stoker.engine.weights import skeleton
 from stoker.errors import InputError
-from stoker.spec import Spec
+from stoker.spec import BITSANDBYTES_OPTIMIZERS, Spec
 from stoker.tasks.protocol import Samples, Step, Task
 
 HEADROOM = 0.88  # of the memory, a plan takes no more if another does
@@ -24,9 +24,12 @@ PINS = ("strategy", "offload", "micro_batch", "recompute")
 
 def planner_for(task: Task, samples: Samples, plan: Plan, hardware: Hardware) -> "Planner":
     units = samples.units(samples.largest(plan.order.batch_size), Step(plan.steps, plan.steps))
-    batch = largest_pass(samples, plan, TRACED_SAMPLES)
-    footprint = trace(task, skeleton(task), batch, hardware.device)
-    return Planner(task.spec, footprint, hardware, len(units), max(len(unit.indices) for unit in units))
+    count, traced = len(units), TRACED_SAMPLES
+    if units[0].size is not None:  # then all is counted in samples of the largest size
+        count, traced = math.ceil(total_size(units)), 1
+    footprint = trace(task, skeleton(task), largest_pass(samples, plan, traced), hardware.device)
+    ample = samples.ample_on_a_cpu if hardware.kind == "cpu" else None
+    return Planner(task.spec, footprint, hardware, count, max(len(unit.indices) for unit in units), ample)
 
 
 def _thrift(layout: Layout) -> tuple[int, ...]:
@@ -35,9 +38,17 @@ def _thrift(layout: Layout) -> tuple[int, ...]:
 
 
 class Planner:
-    def __init__(self, spec: Spec, footprint: Footprint, hardware: Hardware, units: int, unit: int) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        footprint: Footprint,
+        hardware: Hardware,
+        units: int,
+        unit: int,
+        ample: int | None = None,
+    ) -> None:
         self._spec, self.footprint, self.hardware = spec, footprint, hardware
-        self._units, self._unit = units, unit
+        self._units, self._unit, self._ample = units, unit, ample
         self.estimator = Estimator(
             footprint, spec.train, hardware, math.ceil(units / hardware.processes) * unit
         )
@@ -121,7 +132,12 @@ class Planner:
         )
         for processes in (hardware.processes * 2**doubling for doubling in range(7)):
             other = Planner(
-                free, self.footprint, replace(hardware, processes=processes), self._units, self._unit
+                free,
+                self.footprint,
+                replace(hardware, processes=processes),
+                self._units,
+                self._unit,
+                self._ample,
             )
             if other.fits(choice := other.choose()):
                 keys = " ".join(f"run.{key}={value}" for key, value in choice._asdict().items())
@@ -148,6 +164,8 @@ class Planner:
         sizes = sorted({math.ceil(units / passes) * self._unit for passes in range(1, units + 1)})
         if self.footprint.trains_batch_norm and self.hardware.processes == 1:
             sizes = [size for size in sizes if size > 1] or sizes
+        if run.micro_batch == "auto" and self._ample:
+            sizes = sorted({min(size, self._ample) for size in sizes})
         if run.micro_batch != "auto":
             given = min(run.micro_batch, share)
             sizes = [given, *(size for size in sizes if shrinking and size < given)]
@@ -160,6 +178,9 @@ class Planner:
 
     def _placements(self) -> Iterator[tuple[str, str]]:
         run, hardware = self._spec.run, self.hardware
+        if self._spec.train.optimizer in BITSANDBYTES_OPTIMIZERS:
+            yield "ddp", "none"
+            return
         offloads = ["none", "optimizer"] if hardware.kind == "cuda" else ["none"]
         for offload in offloads if run.offload == "auto" else [run.offload]:
             if run.strategy == "auto":

@@ -14,9 +14,17 @@ from stoker.engine.team import Team
 from stoker.hardware import Device
 
 
-def is_shardable(weight: Tensor) -> bool:
-    """Norms, biases and position tables are small, and stay whole and in fp32 on every device."""
-    return weight.is_floating_point() and weight.ndim > 1 and len(weight) > 1
+def shardable(model: nn.Module) -> set[nn.Parameter]:
+    """Norms, biases and position tables are small, and stay whole and in fp32 on every device.
+
+    So does all that is frozen in a quantised model: it is small enough, and gathering it would be slow.
+    """
+    is_quantised = not all(weight.is_floating_point() for weight in model.parameters())
+    return {
+        weight
+        for weight in model.parameters()
+        if weight.ndim > 1 and len(weight) > 1 and (weight.requires_grad or not is_quantised)
+    }
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -46,7 +54,7 @@ def shard(root: nn.Module, blocks: list[nn.Module], layout: Layout, device: Devi
     mesh = init_device_mesh(device.place.type, (team.size,))
     users = Counter(weight for block in blocks for weight in block.parameters())
     # A weight that blocks share cannot come and go with any one of them.
-    whole = {weight for weight in root.parameters() if not is_shardable(weight) or users[weight] > 1}
+    whole = set(root.parameters()) - {weight for weight in shardable(root) if users[weight] <= 1}
     # Autocast would narrow these weights anyway. Gathering them narrow halves the traffic.
     precision = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
     offload = OffloadPolicy()

@@ -45,7 +45,7 @@ def begin(task: Task, device: Device, team: Team, layout: Layout) -> tuple[Learn
 def resume(task: Task, device: Device, team: Team, layout: Layout, checkpoint: Checkpoint) -> Learner:
     base = checkpoint.progress.base
     with team.pulse.resting():
-        model = skeleton(task) if layout.sharded else _build(task, initial_weights=False)
+        model = skeleton(task)
         left_out, empty = frozen_names(model) if base else [], _empty_buffers(model)
         weights: Weights = {}
         if base and team.leads:

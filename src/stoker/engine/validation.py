@@ -40,7 +40,11 @@ def validate(
         skip(fault)
     if not (totals := reduce(_added, (part for part, _ in parts))):
         raise InputError("No validation sample can be read any more. Restore the data, then try again.")
-    return task.metrics(totals)
+    metrics = task.metrics(totals)
+    if showcase := samples.showcase():
+        with network.evaluating():
+            metrics["generations"] = network.evaluate(task.illustrate, showcase)
+    return metrics
 
 
 def _added(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,11 @@ def skeleton(task: Task) -> nn.Module:
 
 def spilled(build: Callable[[], nn.Module]) -> Weights:
     """The weights of a model that is built in mapped files, so it need not fit in memory."""
-    with _parameters_moved(lambda weight: None if weight.is_shared() else spill(weight)):
+
+    def is_mapped(weight: Tensor) -> bool:
+        return weight.is_shared() or not weight.untyped_storage().resizable()
+
+    with _parameters_moved(lambda weight: None if is_mapped(weight) else spill(weight)):
         return _all_tensors(build())
 
 
@@ -85,10 +89,10 @@ def fill(network: Network, weights: Weights, names: Collection[str]) -> None:
 
 
 def collect(network: Network) -> Weights:
-    """A copy of the whole model on the first process's host."""
-    weights = {}
-    for name, tensor in network.model.state_dict().items():
-        if isinstance(tensor, DTensor):
+    """A copy on the first process's host of all that the task saves."""
+    weights, state = {}, network.model.state_dict()
+    for name in network.task.saved_names(network.model):
+        if isinstance(tensor := state[name], DTensor):
             whole = tensor.to(network.device.place).full_tensor()  # type: ignore[attr-defined]
             if network.team.leads:
                 weights[name] = spill(whole)
@@ -99,7 +103,8 @@ def collect(network: Network) -> Weights:
 
 
 def require_finite(network: Network, step: int) -> None:
-    tensors = [local(tensor) for tensor in network.model.state_dict().values() if tensor.is_floating_point()]
+    state, frozen = network.model.state_dict(), set(frozen_names(network.model))
+    tensors = [local(state[name]) for name in state.keys() - frozen if state[name].is_floating_point()]
     extremes = [torch.stack(tensor.aminmax()).float() for tensor in tensors if tensor.numel()]
     by_place = [[pair for pair in extremes if pair.is_cpu == on_host] for on_host in (True, False)]
     if network.team.highest(not all(torch.cat(pairs).isfinite().all() for pairs in by_place if pairs))[0]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from stoker.errors import DataError, Fault, import_extra
 from stoker.media.image_store import Images, file_stamp
-from stoker.media.images import BadImage, read_file
+from stoker.media.images import BadImage, is_clutter, read_file
 from stoker.media.tables import listed_path
 from stoker.spec import Source
 
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 HUB_SPLITS = {"train": "train", "val": "validation", "test": "test"}
 
 
@@ -25,7 +26,15 @@ def _datasets(source: Source, fix: str) -> Iterator[ModuleType]:
         raise DataError(source, f"cannot be loaded: {cause}", fix) from None
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq") and not is_clutter(path.name)
+
+
 def open_parquet(source: Source, files: list[Path]) -> Any:
+    splits = {file.stem.lower().partition("-")[0] for file in files} & SPLIT_NAMES
+    if len(splits) > 1:
+        cause = f"holds Parquet files of several splits ({', '.join(sorted(splits))})"
+        raise DataError(source, cause, "List the files of one split")
     with _datasets(source, "Check that it is whole, and Parquet") as datasets:
         return datasets.Dataset.from_parquet([str(file) for file in files])
 
@@ -35,13 +44,17 @@ def open_hub(source: Source, role: str) -> Any:
         return datasets.load_dataset(source.hub, source.config, split=source.split or HUB_SPLITS[role])
 
 
+def table_version(table: Any) -> str:
+    return f"{table._fingerprint} {[file_stamp(file['filename']) for file in table.cache_files]}"
+
+
 class ImageColumn(Images):
     """Cells that hold an image's bytes, its path from `folder`, or the Hub's pair of both."""
 
     def __init__(self, table: Any, column: str, name: str, folder: Path) -> None:
         self._table = table.select_columns([column]).with_format("arrow")
         self._name, self._folder = name, folder
-        self._version = f"{table._fingerprint} {[file_stamp(file['filename']) for file in table.cache_files]}"
+        self._version = table_version(table)
 
     def __len__(self) -> int:
         return len(self._table)

@@ -2,10 +2,10 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.errors import DataError
 
@@ -23,14 +23,25 @@ class Row(NamedTuple):
     cells: dict[str, str]
 
 
-def _plain(name: str) -> str:
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    is_spaced: bool  # a space follows its delimiters
+
+
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def find_columns(header: Sequence[str], columns: Mapping[str, Column], file: object) -> dict[str, int] | None:
     """Each wanted column's position, or None if this is not a header that has them all."""
     found = {
-        role: [position for position, cell in enumerate(header) if _plain(cell) in map(_plain, column.names)]
+        role: [
+            position
+            for position, cell in enumerate(header)
+            if plain_name(cell) in map(plain_name, column.names)
+        ]
         for role, column in columns.items()
     }
     if not all(found.values()):
@@ -62,41 +73,52 @@ def text_lines(path: Path) -> Iterator[str]:
 
 
 def read_table(path: Path, columns: Mapping[str, Column]) -> Iterator[Row]:
-    """The rows below the header, without blank ones. The header's line also settles the delimiter."""
-    header_line, delimiter, header, positions = _find_header(path, columns)
-    reader = csv.reader(
-        islice(text_lines(path), header_line, None), delimiter=delimiter, skipinitialspace=True
-    )
-    line = header_line + 1
+    """These columns of a table whose cells are single words or lines."""
+    header = find_header(path, lambda names: bool(find_columns(names, columns, path)))
+    if header is None:
+        raise missing_columns(path, first_line(path), columns)
+    positions = find_columns(header.names, columns, path) or {}
+    for line, cells in rows_below(header, path, skipinitialspace=True):
+        row = {role: cells[position].strip() for role, position in positions.items()}
+        if any("\n" in cell or "\r" in cell for cell in row.values()):
+            raise DataError(path, "a cell runs on into the next line", "Close its quotes", line)
+        if any(row.values()):
+            yield Row(line, row)
+
+
+def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> Header | None:
+    """The header's line also settles the delimiter."""
+    for number, line in enumerate(islice(text_lines(path), HEADER_WITHIN_LINES), 1):
+        line = line[: csv.field_size_limit()]
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if is_header(names := [cell.strip() for cell in cells]):
+                return Header(number, delimiter, names, is_spaced=f"{delimiter} " in line)
+    return None
+
+
+def first_line(path: Path) -> str:
+    return next((line.strip() for line in islice(text_lines(path), HEADER_WITHIN_LINES) if line.strip()), "")
+
+
+def rows_below(header: Header, path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells, without blank rows."""
+    reader = csv.reader(islice(text_lines(path), header.line, None), delimiter=header.delimiter, **dialect)
+    line, width = header.line + 1, len(header.names)
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(header) :]):
-                cause = f"{len(cells)} cells under a header of {len(header)}"
-                raise DataError(path, cause, f"Put quotes around a cell that holds {delimiter!r}", line)
-            cells += [""] * (len(header) - len(cells))
-            row = {role: cells[position] for role, position in positions.items()}
-            if any("\n" in cell or "\r" in cell for cell in row.values()):
-                raise DataError(path, "a cell runs on into the next line", "Close its quotes", line)
+            bare = [cell.strip() for cell in cells]
+            if any(bare[width:]):
+                cause = f"{len(cells)} cells under a header of {width}"
+                raise DataError(
+                    path, cause, f"Put quotes around a cell that holds {header.delimiter!r}", line
+                )
             # Files that were joined end to end repeat their header.
-            if any(row.values()) and cells[: len(header)] != header:
-                yield Row(line, row)
-            line = header_line + reader.line_num + 1
+            if any(bare) and bare[:width] != header.names:
+                yield line, cells[:width] + [""] * (width - len(cells))
+            line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise DataError(path, str(error), "Check the quotes from this line on", line) from None
-
-
-def _find_header(path: Path, columns: Mapping[str, Column]) -> tuple[int, str, list[str], dict[str, int]]:
-    top = [line[: csv.field_size_limit()] for line in islice(text_lines(path), HEADER_WITHIN_LINES)]
-    for number, line in enumerate(top, 1):
-        for delimiter in DELIMITERS:
-            header = [
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            if positions := find_columns(header, columns, path):
-                return number, delimiter, header, positions
-    raise missing_columns(path, next((line.strip() for line in top if line.strip()), ""), columns)
 
 
 def listed_path(cell: str, folder: Path) -> str:

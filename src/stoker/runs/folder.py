@@ -65,7 +65,7 @@ class Run:
 
     @classmethod
     def named_after(cls, spec: Spec) -> "Run":
-        given = {key: value for key, value in spec.computed().items() if key in given_keys(spec)}
+        given = spec.computed(only_given=True)
         digest = xxhash.xxh3_64_hexdigest(json.dumps(given, sort_keys=True).encode())
         return cls(Path("runs") / f"{spec.task}-{digest[:8]}")
 
@@ -161,7 +161,4 @@ class Run:
 
 def given_keys(spec: Spec) -> list[str]:
     """The keys of what is computed that the user set. Ask before any default is filled in."""
-    sections = {name: getattr(spec, name).model_fields_set for name in ("data", "model", "train")}
-    return [
-        key for key in spec.computed() if key.partition(".")[2] in sections.get(key.partition(".")[0], ())
-    ]
+    return list(spec.computed(only_given=True))

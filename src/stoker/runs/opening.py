@@ -1,6 +1,7 @@
 """Takes a run's folder for a start or a resume, and opens its records."""
 
 import platform
+import sys
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from typing import Any
@@ -13,6 +14,8 @@ from stoker.runs.records import Records
 from stoker.runs.resuming import Job
 from stoker.runs.tensorboard import TensorBoard
 from stoker.spec import Spec
+
+LIBRARIES = ("stoker", "torch", "timm", "transformers", "bitsandbytes")
 
 
 def begin(job: Job, spec: Spec, digests: dict[str, str], stack: ExitStack) -> Run | None:
@@ -45,9 +48,8 @@ def open_sinks(run: Run, spec: Spec, summary: dict[str, Any], stack: ExitStack) 
 
 
 def _running(summary: dict[str, Any]) -> dict[str, Any]:
-    versions = {"python": platform.python_version()} | {
-        name: version(name) for name in ("stoker", "torch", "timm")
-    }
+    used = [name for name in LIBRARIES if name in sys.modules]
+    versions = {"python": platform.python_version()} | {name: version(name) for name in used}
     kept = {
         key: value for key, value in summary.items() if key not in ("error", "test", "seconds_after_best")
     }

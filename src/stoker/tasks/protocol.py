@@ -1,7 +1,7 @@
 """All that the engine and the commands know of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -28,6 +28,8 @@ class Unit(NamedTuple):
 
     position: int  # within the step; seeds the unit's randomness
     indices: tuple[int, ...]
+    # Where samples differ in size: this unit's share of the largest. A pass is then filled by size.
+    size: float | None = None
 
 
 @dataclass
@@ -38,20 +40,26 @@ class Batch:
     samples: int  # 0 if none could be read
     counts: dict[str, float] = field(default_factory=dict)  # each loss term's denominator
     skipped: list[Fault] = field(default_factory=list)
+    facts: dict[str, Any] = field(
+        default_factory=dict
+    )  # reach the task with the tensors, but stay on the host
 
     def pin_memory(self) -> "Batch":
         self.tensors = {name: tensor.pin_memory() for name, tensor in self.tensors.items()}
         return self
 
-    def on(self, device: torch.device) -> dict[str, Tensor]:
+    def on(self, device: torch.device) -> dict[str, Any]:
         pinned = device.type == "cuda"
-        return {name: tensor.to(device, non_blocking=pinned) for name, tensor in self.tensors.items()}
+        return self.facts | {
+            name: tensor.to(device, non_blocking=pinned) for name, tensor in self.tensors.items()
+        }
 
 
 class Samples(ABC):
     """One split. It is copied to loader workers, so it holds arrays, not Python objects per sample."""
 
     fingerprint: str  # changes with the content, not with its place
+    ample_on_a_cpu: int | None = None  # the micro-batch past which a CPU gains no speed
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -81,8 +89,12 @@ class Samples(ABC):
         return [Unit(position, (int(index),)) for position, index in enumerate(indices)]
 
     def cost(self, step: Step) -> float:
-        """This step's work relative to the last step's, for time estimates."""
+        """This step's work relative to that of the `largest` samples at the last step, for time estimates."""
         return 1.0
+
+    def showcase(self) -> Batch | None:
+        """The few samples that each validation illustrates."""
+        return None
 
 
 @dataclass
@@ -94,6 +106,7 @@ class Data:
     digests: dict[str, str] = field(
         default_factory=dict
     )  # the run keeps these, and hands them back in `Earlier`
+    findings: dict[str, Any] = field(default_factory=dict)  # more fields for `check`
 
 
 class Earlier(NamedTuple):
@@ -114,11 +127,12 @@ class Graph:
     metadata: dict[str, Any]
 
 
-def is_several(inputs: Any) -> bool:
-    """Whether this is a collection of inputs. Text, bytes and the array of one image are not."""
-    if hasattr(inputs, "shape"):
-        return len(inputs.shape) not in (2, 3)
-    return isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
+class Export(NamedTuple):
+    format: str
+    dtype: str | None
+    draft: Path  # the file or the empty folder to write. Files beside it move with it.
+    samples: Samples | None
+    device: Device
 
 
 class Predictor(ABC):
@@ -132,6 +146,20 @@ class Predictor(ABC):
     def __call__(self, inputs: Any) -> Any:
         """The result for one input, or a list for several. An unreadable input raises."""
 
+    def is_several(self, inputs: Any) -> bool:
+        """Whether this is a collection of inputs. Text, bytes and the array of one image are not."""
+        if hasattr(inputs, "shape"):
+            return len(inputs.shape) not in (2, 3)
+        return isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
+
+    def configure(self, **options: Any) -> None:
+        if options:
+            raise InputError(f"This run's task has no option --{next(iter(options)).replace('_', '-')}.")
+
+    def converse(self, lines: Iterable[str], write: Callable[[str], None]) -> None:
+        """Answers each line as it comes."""
+        raise InputError("Give something to predict, as in: stoker predict RUN photo.jpg")
+
     def predict_all(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
         results = []
         for result in self.stream(inputs):
@@ -144,6 +172,7 @@ class Predictor(ABC):
 class Task(ABC):
     # The metrics that can pick the best model, and whether more is better.
     maximize: ClassVar[dict[str, bool]]
+    scores_untuned: ClassVar[bool] = False  # whether the model is validated before its first step
 
     def __init__(self, spec: Spec, earlier: Earlier | None = None) -> None:
         self.spec, self.earlier = spec, earlier or Earlier(None, {})
@@ -170,6 +199,13 @@ class Task(ABC):
         """What is sharded and recomputed one by one, input first. Each pass calls each of them once."""
         return repeated_blocks(model)
 
+    def count_parameters(self, model: nn.Module) -> dict[str, int]:
+        weights = list(model.parameters())
+        return {
+            "parameters": sum(weight.numel() for weight in weights),
+            "trainable_parameters": sum(weight.numel() for weight in weights if weight.requires_grad),
+        }
+
     def tune(self, model: nn.Module, device: Device) -> None:  # noqa: B027
         """Picks layouts and kernels that give the same result sooner on this device."""
 
@@ -184,6 +220,14 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, totals: dict[str, Any]) -> Metrics: ...
 
+    def illustrate(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, str]]:
+        """The `input`, `expected` and `output` of each sample of a showcase. All processes run it alike."""
+        return []
+
+    def saved_names(self, model: nn.Module) -> list[str]:
+        """The tensors that `save_model` is given."""
+        return list(model.state_dict())
+
     @abstractmethod
     def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Runs on a thread beside training, so it must not draw from torch's global generator."""
@@ -194,9 +238,13 @@ class Task(ABC):
     @abstractmethod
     def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor: ...
 
-    @abstractmethod
     def graph(self, model: nn.Module, batch: dict[str, Tensor] | None) -> Graph:
-        """For export. The example comes from `batch`, or is noise where there is none."""
+        """For ONNX. The example comes from `batch`, or is noise where there is none."""
+        raise NotImplementedError
+
+    def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
+        """Writes a format of the task's own, and says how it compared in its `runtime`."""
+        raise NotImplementedError
 
     @staticmethod
     @abstractmethod
@@ -204,5 +252,5 @@ class Task(ABC):
 
     @staticmethod
     @abstractmethod
-    def write_demo(folder: Path) -> tuple[dict[str, Any], list[Path]]:
+    def write_demo(folder: Path) -> tuple[dict[str, Any], list[Any]]:
         """Generates data. Returns the spec's keys for training on it, and inputs to predict."""

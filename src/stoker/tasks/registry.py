@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from stoker.errors import InputError, suggest
+from stoker.errors import InputError, import_extra, suggest
 
 if TYPE_CHECKING:
     from stoker.spec import Spec
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 TASKS = {
     "classify": ("stoker.tasks.classify.spec:ClassifySpec", "stoker.tasks.classify.task:Classify"),
+    "chat": ("stoker.tasks.chat.spec:ChatSpec", "stoker.tasks.chat.task:Chat"),
 }
 
 
@@ -19,7 +20,8 @@ def spec_type(name: str) -> "type[Spec]":
 
 
 def task_type(name: str) -> "type[Task]":
-    return resolve_name(_entry(name)[1])
+    module, _, attribute = _entry(name)[1].partition(":")
+    return getattr(import_extra(module, name), attribute)
 
 
 def _entry(name: str) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from stoker.hardware import Device
 from stoker.media.images import BadImage, CenterCrop, from_array, is_image, read_file, to_rgb, walk_files
 from stoker.tasks.classify.spec import ClassifyData
-from stoker.tasks.protocol import Predictor, is_several
+from stoker.tasks.protocol import Predictor
 
 TOP = 5
 
@@ -40,7 +40,7 @@ class ClassPredictor(Predictor):
         self._crop = CenterCrop(data.image_size, data.val_crop)
 
     def __call__(self, inputs: Any) -> Any:
-        is_one = not is_several(inputs)
+        is_one = not self.is_several(inputs)
         results = self.predict_all([inputs] if is_one else inputs)
         return results[0] if is_one and not _is_folder(inputs) else results
 

@@ -24,7 +24,6 @@ IMAGE_NAMES = (
     "image_name",
 )
 LABEL_NAMES = ("label", "labels", "class", "class_name", "category", "target")
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 FORMS = "Give a folder of class folders, a CSV of paths and labels, or Parquet"
 
 
@@ -50,7 +49,7 @@ def list_source(source: Source, role: str, columns: dict[str, Column]) -> Listin
         return _list_arrow(arrow.open_hub(source, role), source, Path.cwd(), columns)
     try:
         if path.is_dir():
-            if shards := sorted(file for file in path.iterdir() if _is_parquet(file)):
+            if shards := sorted(file for file in path.iterdir() if arrow.is_parquet(file)):
                 return _list_shards(source, shards, columns)
             return _list_folder(path)
         if not path.exists():
@@ -59,21 +58,17 @@ def list_source(source: Source, role: str, columns: dict[str, Column]) -> Listin
             )
     except OSError as error:
         raise DataError(error.filename, str(error.strerror).lower(), "Make it readable") from None
-    if _is_parquet(path):
+    if arrow.is_parquet(path):
         return _list_shards(source, [path], columns)
     if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
         raise DataError(path, "not a kind of file that classify reads", FORMS)
     return _list_table(path, columns)
 
 
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq") and not is_clutter(path.name)
-
-
 def _list_folder(folder: Path) -> Listing:
     entries = sorted(entry for entry in folder.iterdir() if not is_clutter(entry.name))
     classes = [entry for entry in entries if entry.is_dir()]
-    if sum(entry.name.lower() in SPLIT_NAMES for entry in classes) > 1:
+    if sum(entry.name.lower() in arrow.SPLIT_NAMES for entry in classes) > 1:
         names = ", ".join(entry.name for entry in classes[:5])
         raise DataError(folder, f"holds splits ({names}), not classes", "Give the folder of one split")
     paths: list[str] = []
@@ -114,10 +109,6 @@ def _list_table(table: Path, columns: dict[str, Column]) -> Listing:
 
 
 def _list_shards(source: Source, shards: list[Path], columns: dict[str, Column]) -> Listing:
-    splits = {shard.stem.lower().partition("-")[0] for shard in shards} & SPLIT_NAMES
-    if len(splits) > 1:
-        cause = f"holds Parquet files of several splits ({', '.join(sorted(splits))})"
-        raise DataError(source, cause, "List the files of one split")
     return _list_arrow(arrow.open_parquet(source, shards), source, shards[0].parent, columns)
 
 

@@ -1,0 +1,1 @@
+"""Fine-tuning of causal language models: LoRA, QLoRA, or all weights."""

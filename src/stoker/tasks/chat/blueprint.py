@@ -1,0 +1,167 @@
+"""What a spec's model is made of: its base, an adapter to start from, and how it is built, saved and loaded."""
+
+import copy
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.errors import InputError
+from stoker.nn import adapters
+from stoker.nn.adapters import Adapter, choose_targets, load_weights
+from stoker.seeding import Stream, torch_seed
+from stoker.tasks.chat import assembly
+from stoker.tasks.chat.pretrained import Pretrained, adapter_folder, model_folder, quiet
+from stoker.tasks.chat.spec import ChatSpec
+
+RANK = 16
+ALPHA_PER_RANK = 2
+
+
+class Blueprint:
+    """`saved` is the run's own model, if it has one. `revision` pins a base on the Hub."""
+
+    def __init__(self, spec: ChatSpec, saved: Path | None, revision: str | None) -> None:
+        self._spec, self._settings, self._saved, self._revision = spec, spec.model, saved, revision
+        self.vocabulary_size = 0
+        self.token_ids: list[int] = []
+        self._signature = ""
+
+    @cached_property
+    def start(self) -> tuple[Path, Adapter, dict[str, Tensor]] | None:
+        """The adapter that tuning goes on from. It may be given as the model itself."""
+        name = self._settings.adapter or self._settings.name
+        if (folder := adapter_folder(name)) is None:
+            if self._settings.adapter:
+                raise InputError(
+                    f"model.adapter: {name} has no {adapters.CONFIG}. Give a LoRA run or PEFT's folder."
+                )
+            return None
+        return folder, *Adapter.read(folder, allows_pickle=not (Path(name) / "spec.yaml").exists())
+
+    @cached_property
+    def own(self) -> tuple[Adapter, dict[str, Tensor]] | None:
+        is_adapter = self._saved and self._settings.lora
+        return Adapter.read(self._saved, allows_pickle=False) if self._saved and is_adapter else None
+
+    @cached_property
+    def base(self) -> Pretrained:
+        """A run with all weights of its own no longer needs the model that it began with."""
+        name, revision = model_folder(self._settings.name), self._revision
+        if self.own:
+            # A folder that holds a model may be the base in a new place. Its signature will tell.
+            if not (Path(name) / "config.json").is_file():
+                name, revision = self.own[0].base, self.own[0].revision
+        elif self._saved:
+            name, revision = str(self._saved), None
+        elif self.start and not self._settings.adapter:
+            name, revision = self.start[1].base, revision or self.start[1].revision
+        return Pretrained(name, revision, self._spec.run.trust)
+
+    def fill_defaults(self) -> None:
+        settings = self._settings
+        settings.fill(pretrained=True)
+        if not settings.pretrained and not settings.model_fields_set & {"lora", "quantize"}:
+            settings.lora = None  # frozen, its random layers would stay random
+        if self._saved or not (lora := settings.lora):
+            return
+        if self.start:
+            earlier = self.start[1]
+            for key, value in (("rank", earlier.rank), ("alpha", earlier.alpha)):
+                if getattr(lora, key) not in (None, value):
+                    raise InputError(f"The adapter has {key} {value:g}. Leave out model.lora.{key}.")
+            lora.fill(rank=earlier.rank, alpha=earlier.alpha)
+        lora.fill(rank=RANK)
+        lora.fill(alpha=ALPHA_PER_RANK * (lora.rank or 0))
+
+    @cached_property
+    def empty(self) -> Any:
+        """The untouched model without its weights. Make it on the main thread: building changes global state."""
+        with torch.device("meta"):
+            model = self.base.random(torch.float32)
+            assembly.grow_vocabulary(model, self.vocabulary_size)
+        return model
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        if not (lora := self._settings.lora):
+            return None
+        if self.own:
+            return self.own[0]
+        assert lora.rank and lora.alpha
+        layers, earlier = assembly.adaptable_layers(self.empty), self.start[1].targets if self.start else []
+        is_all = lora.targets == ["all-linear"] or not (lora.targets or earlier)
+        chosen = layers if is_all else choose_targets(layers, lora.targets or [])
+        targets = list(dict.fromkeys([*chosen, *earlier]))
+        return Adapter(
+            self.base.name, self.base.revision, lora.rank, lora.alpha, lora.dropout, targets, self.token_ids
+        )
+
+    def build(self, initial_weights: bool) -> Any:
+        if not initial_weights:
+            return self._assembled(self.base.random(self._dtype))
+        model = self.original()
+        if self.start and not self.adapter:  # all weights train, from where the adapter left them
+            adapted = self._assembled(self.original(), self.start[1])
+            load_weights(adapted, self.start[2], self.start[1].token_ids)
+            assembly.flatten_into(model, adapted, merged=True)
+        model = self._assembled(model)
+        if self.adapter and not self.own and self.start:
+            load_weights(model, self.start[2], self.start[1].token_ids)
+        return model
+
+    def original(self, dtype: torch.dtype | None = None) -> Any:
+        """The base as transformers loads it, with room for new tokens."""
+        if self._settings.pretrained or (self._saved and not self.own):
+            model = self.base.load(dtype or self._dtype, allows_pickle=self.base.name != str(self._saved))
+        else:
+            with torch.random.fork_rng([]):
+                torch.manual_seed(torch_seed(self._spec.train.seed, Stream.INIT, 1))
+                model = self.base.random(self._dtype).to(dtype or self._dtype)
+        if self.adapter and dtype is None:
+            self._require_own_base(assembly.signature(model))
+        assembly.grow_vocabulary(model, self.vocabulary_size)
+        return model
+
+    def save(self, weights: dict[str, Tensor], folder: Path, generation_config: Any) -> None:
+        if self.adapter:
+            notes = {"base_signature": self._signature}
+            replace(self.adapter, base=self.base.name, notes=notes).save(self.empty, weights, folder)
+        else:
+            model = copy.copy(self.empty)
+            model.generation_config = generation_config
+            with quiet():
+                model.save_pretrained(folder, state_dict=dict(weights))
+        generation_config.save_pretrained(folder)
+
+    def load(self, folder: Path) -> Any:
+        if not self.adapter:
+            return self._assembled(
+                Pretrained(str(folder), None, self._spec.run.trust).load(torch.float32, False)
+            )
+        adapter, weights = Adapter.read(folder, allows_pickle=False)
+        model = self._assembled(self.original())
+        if missing := set(adapters.adapter_names(model)) - weights.keys():
+            raise InputError(f"The adapter {folder} has no {min(missing)}. Restore its files.")
+        load_weights(model, weights, adapter.token_ids)
+        return model
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.base.dtype if self._settings.lora else torch.float32
+
+    def _assembled(self, model: Any, adapter: Adapter | None = None) -> Any:
+        assembly.grow_vocabulary(model, self.vocabulary_size)
+        assembly.assemble(model, adapter or self.adapter, self._settings.quantize == "nf4", self._dtype)
+        return model
+
+    def _require_own_base(self, signature: str) -> None:
+        self._signature = signature
+        if self.own and self.own[0].notes.get("base_signature", signature) != signature:
+            raise InputError(
+                f"The weights of {self.base.name} are not those that the adapter was trained on. "
+                "Restore that model, or give its new place as model.name=..."
+            )

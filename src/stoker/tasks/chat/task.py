@@ -1,0 +1,188 @@
+"""Fine-tuning of a causal language model on conversations."""
+
+from datetime import date, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stoker.hardware import Device
+from stoker.nn.adapters import adapter_names
+from stoker.tasks.chat import assembly, defaults, demo, metrics, scoring, vocabulary
+from stoker.tasks.chat.blueprint import Blueprint
+from stoker.tasks.chat.fast import is_fast
+from stoker.tasks.chat.paths import path_for
+from stoker.tasks.chat.predictor import ChatPredictor
+from stoker.tasks.chat.sampling import Answers
+from stoker.tasks.chat.spec import ChatSpec
+from stoker.tasks.chat.splits import SplitReader, is_raw, open_records
+from stoker.tasks.chat.template import Template
+from stoker.tasks.protocol import Data, Export, Metrics, Predictor, Task
+
+MOST_SHOWN_TOKENS, SPARE_SHOWN_TOKENS = 40, 8
+
+
+class Chat(Task):
+    spec: ChatSpec
+    maximize: ClassVar[dict[str, bool]] = {
+        "loss": False,
+        "perplexity": False,
+        "token_accuracy": True,
+        "exact_match": True,
+    }
+    scores_untuned = True
+    score = staticmethod(scoring.score)
+    write_demo = staticmethod(demo.write_demo)
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        return Blueprint(self.spec, self.earlier.model, self.earlier.digests.get("revision") or None)
+
+    @cached_property
+    def _day(self) -> str:
+        """Some templates tell the date. A run keeps to its first day, or its tokens would change overnight."""
+        return self.earlier.digests.get("day") or date.today().isoformat()
+
+    @cached_property
+    def _template(self) -> Template:
+        assert self.earlier.model
+        template = vocabulary.saved_template(self.spec, self.earlier.model, datetime.fromisoformat(self._day))
+        self._blueprint.vocabulary_size = len(template.tokenizer)
+        return template
+
+    def prepare(self) -> Data:
+        spec, blueprint = self.spec, self._blueprint
+        sources = [open_records(source, "train", spec.data) for source in spec.data.train]
+        blueprint.fill_defaults()
+        if self.earlier.model:
+            vocabulary.require_same_template(spec, self._template)
+        else:
+            today = datetime.fromisoformat(self._day)
+            self._template = vocabulary.first_template(
+                spec, blueprint, lambda: is_raw(sources, spec.data), today
+            )
+            blueprint.vocabulary_size = len(self._template.tokenizer)
+        self.revision = blueprint.base.revision
+        self._generation_config = vocabulary.generation_config(
+            blueprint.base.generation_config, self._template
+        )
+        _ = blueprint.empty, blueprint.adapter  # refuses unknown targets before the data is read
+
+        reader = self._reader()
+        train = reader.read_training(sources)
+        reader.read_scored("val")
+        reader.read_scored("test")
+        reader.review(train)
+        reader.tell_what_changed()
+        data = reader.data
+        data.splits = {"train": train} | data.splits
+        data.digests = {"day": self._day, "revision": self.revision or ""}
+        data.notes.insert(0, self._described())
+        width = blueprint.empty.get_input_embeddings().weight.shape[1]
+        defaults.fill_optimization(spec, width, round(sum(size * weight for size, weight in train.sources())))
+        if len(train):
+            train.expect_batches_of(spec.train.batch_size or 1)
+        return data
+
+    def read_validation(self) -> Data:
+        reader = self._reader()
+        if self.spec.data.val is None:
+            reader.read_training(
+                [open_records(source, "train", self.spec.data) for source in self.spec.data.train]
+            )
+        reader.read_scored("val")
+        reader.tell_what_changed()
+        return reader.data
+
+    def build_model(self, initial_weights: bool) -> nn.Module:
+        return self._blueprint.build(initial_weights)
+
+    def layers(self, model: nn.Module) -> list[list[str]]:
+        names = {weight: name for name, weight in model.named_parameters()}
+        parts = [model.get_input_embeddings(), *self.blocks(model), model]  # type: ignore[operator]
+        return [[names.pop(weight) for weight in part.parameters() if weight in names] for part in parts]
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        return assembly.text_blocks(model)
+
+    def count_parameters(self, model: nn.Module) -> dict[str, int]:
+        trained = super().count_parameters(model)["trainable_parameters"]
+        return {"parameters": trained + assembly.count_frozen(model), "trainable_parameters": trained}
+
+    def tune(self, model: nn.Module, device: Device) -> None:
+        assembly.set_precision(model, device)
+
+    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"tokens": path_for(model).loss(batch)}
+
+    def measure(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
+        return metrics.measure(path_for(model).logits(batch), batch)
+
+    def metrics(self, totals: dict[str, Any]) -> Metrics:
+        return metrics.metrics(totals, self.spec.train.metric == "exact_match")
+
+    def illustrate(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, str]]:
+        template, (prompts, expected) = self._template, zip(*batch["pairs"], strict=True)
+        limit = min(MOST_SHOWN_TOKENS, max(map(len, expected)) + SPARE_SHOWN_TOKENS)
+        context = self._blueprint.base.context
+        limits = [min(limit, context - len(prompt)) if context else limit for prompt in prompts]
+        answers = Answers(limits, template.stop_ids, in_step=dist.is_initialized())
+        path_for(model).generate(prompts, answers)
+        return [
+            {
+                "input": template.question(prompt),
+                "expected": template.decode([token for token in answer if token not in template.stop_ids]),
+                "output": template.decode(tokens),
+            }
+            for prompt, answer, tokens in zip(prompts, expected, answers.tokens, strict=True)
+        ]
+
+    def saved_names(self, model: nn.Module) -> list[str]:
+        if self.spec.model.lora:
+            return adapter_names(model)
+        tied = (
+            dict(model.named_parameters(remove_duplicate=False)).keys()
+            - dict(model.named_parameters()).keys()
+        )
+        return [name for name in model.state_dict() if name not in tied]
+
+    def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
+        self._blueprint.save(weights, folder, self._generation_config)
+        self._template.save(folder)
+
+    def load_model(self, folder: Path) -> nn.Module:
+        _ = self._template  # settles the vocabulary's size
+        return self._blueprint.load(folder)
+
+    def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor:
+        assert self.earlier.model
+        self.tune(model.requires_grad_(False).eval(), device)
+        template = self._template.for_today()
+        return ChatPredictor(model, template, self.spec, self._blueprint.base.context, device)
+
+    def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
+        from stoker.tasks.chat.export import Exporter
+
+        assert self.earlier.model
+        return Exporter(self.spec, self._blueprint, self._template, self.earlier.model, job).run(model)
+
+    def _reader(self) -> SplitReader:
+        base = self._blueprint.base
+        defaults.fill_length(self.spec, base.context)
+        return SplitReader(self.spec, self._template, is_fast(base.config), self._day)
+
+    def _described(self) -> str:
+        settings = self.spec.model
+        method = f"LoRA of rank {settings.lora.rank}" if settings.lora else "all weights"
+        parts = [method + " on 4-bit weights" * (settings.quantize == "nf4")]
+        if settings.lora and settings.train_tokens:
+            parts.append(
+                f"the rows of {', '.join(settings.train_tokens[:8])}"
+                + ", ..." * (len(settings.train_tokens) > 8)
+            )
+        path = "fast" if is_fast(self._blueprint.base.config) else "plain"
+        return (
+            f"Tuning {' and '.join(parts)}, on the {path} path, with data.template={self.spec.data.template}."
+        )

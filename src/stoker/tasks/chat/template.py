@@ -1,0 +1,272 @@
+"""Renders conversations with a chat template, and finds the answers in them. Training and use both come here."""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Callable, Collection
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import InputError
+from stoker.tasks.chat.rows import BadRow, Conversation, Message
+
+Tools = list[dict[str, Any]] | None
+
+# Words that stand for messages, to learn what a template puts around them.
+SYSTEM, QUESTION, ANSWER, FOLLOW_UP, TOOL, ARGUMENT, RESULT = (f"Probe{letter}x7" for letter in "SQAFTGR")
+TOOLS_NOTE = (
+    "You may call these functions. To do so, write a JSON object with its name and arguments "
+    "between <tool_call> and </tool_call>."
+)
+
+
+def said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+class Template:
+    """What the tokenizer's template cannot express, such as tools or a system prompt, is written into the text.
+
+    `model_stops` are the ids that end the model's own generation. `today` fixes the date for templates that tell it.
+    """
+
+    def __init__(self, tokenizer: Any, model_stops: Collection[int], today: datetime | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._extra = {"strftime_now": today.strftime} if today else {}
+        self.marks = {
+            id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
+        }
+        self._in_parts = self._has_text_arguments = False
+        self.takes_system = self.takes_tools = True
+        exchange = [said("user", QUESTION), said("assistant", ANSWER)]
+        self._in_parts = not self._shows(exchange, None, QUESTION, ANSWER)
+        if not self._shows(exchange, None, QUESTION, ANSWER):
+            raise InputError(
+                f"The chat template does not render a question and its answer{self._complaint(exchange)}. "
+                "Mend it, or set data.template=plain."
+            )
+        self.takes_system = self._shows([said("system", SYSTEM), *exchange], None, SYSTEM)
+        self.takes_tools = self._find_how_tools_are_taken()
+
+        whole, prompt = self.render(exchange, None), self.render(exchange[:1], None, opens_answer=True)
+        # Reasoning models open their answer with a mark that the template leaves out of finished ones.
+        self._opening = "" if whole.startswith(prompt) else self._unshared_end(prompt, whole)
+        own = {*model_stops, tokenizer.eos_token_id} - {None}
+        longer = self._try(lambda: self.render([*exchange, said("user", FOLLOW_UP)], None))
+        closing = [
+            id for id in self.encode([whole.rpartition(ANSWER)[2]])[0] if id in self.marks or id in own
+        ]
+        between = self.encode([longer.rpartition(ANSWER)[2].partition(FOLLOW_UP)[0]])[0]
+        stops = (
+            [id for id in closing if id in own]
+            or closing
+            or [id for id in between if id in own]
+            or sorted(own)
+        )
+        if not stops:
+            raise InputError("The tokenizer has no token that ends an answer. Set data.template=chatml.")
+        self.stop_id = (
+            stops[0] if closing or own.intersection(between) else tokenizer.eos_token_id or stops[0]
+        )
+        self.stop_ids: list[int] = [self.stop_id, *sorted(own - {self.stop_id})]
+        self.stops: list[str] = [tokenizer.decode([id]) for id in self.stop_ids]
+        self.start = tokenizer.bos_token if adds_bos(tokenizer) else ""
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The template has written any special tokens already."""
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"] if texts else []
+
+    def decode(self, ids: Any) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def render(self, messages: list[Message], tools: Tools, opens_answer: bool = False) -> str:
+        messages = [{key: value for key, value in one.items() if key != "weight"} for one in messages]
+        if not self.takes_tools:
+            messages, tools = _tools_as_text(messages, tools), None
+        if not self.takes_system:
+            messages = _system_as_text(messages)
+        if self._has_text_arguments:
+            messages = [_arguments_as_text(message) for message in messages]
+        if self._in_parts:
+            messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=opens_answer, tokenize=False, **self._extra
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise BadRow(f"the chat template refuses it: {str(error)[:200].rstrip('.')}") from None
+
+    def prompt(self, conversation: Conversation) -> str:
+        if conversation.text is not None:
+            return self.start + conversation.text
+        return self.render(conversation.messages, conversation.tools, opens_answer=True)
+
+    def turn(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
+        """The prompt that inference would build for the last message, and its answer up to the stop token."""
+        prompt, whole = self.render(messages[:-1], tools, opens_answer=True), self.render(messages, tools)
+        content = messages[-1]["content"]
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        elif self._opening and whole.startswith(shared := prompt.removesuffix(self._opening)):
+            answer = whole[len(shared) :]
+            if content.lstrip().startswith(
+                self._opening.strip()
+            ):  # then it holds the reasoning that is opened
+                answer = content.lstrip().removeprefix(self._opening.strip()).lstrip()
+        else:
+            # Some templates move the system prompt or the tools, depending on which message is the last.
+            ending = prompt.removesuffix(self._opening)
+            found = next((at + size for size in (64, 16) if (at := whole.rfind(ending[-size:])) >= 0), -1)
+            answer = whole[found:] if found >= 0 else ""
+            if not answer or content.strip() not in answer:
+                answer = "" if messages[-1].get("tool_calls") else content
+        if not answer.strip():
+            raise BadRow("the chat template does not show its answer", "Mend the row, or set data.template")
+        body, stop, rest = answer.rpartition(self.stops[0])
+        if stop and not any(map(str.isalnum, self._without_marks(rest))):
+            return prompt, body + stop
+        is_closed = answer.rstrip().endswith(tuple(self.stops))
+        return prompt, answer.rstrip() if is_closed else answer + self.stops[0]
+
+    def question(self, prompt: Any) -> str:
+        """The last message in these tokens, as far as the template's own text can be told from it."""
+        text = self.decode(prompt)
+        exchange = [said("user", QUESTION), said("assistant", ANSWER), said("user", FOLLOW_UP)]
+        first, _, rest = self._try(lambda: self.render(exchange, None, opens_answer=True)).partition(QUESTION)
+        before, _, after = rest.rpartition(ANSWER)[2].partition(FOLLOW_UP)
+        opening = os.path.commonprefix([first[::-1], before[::-1]])[::-1]
+        text = text.removesuffix(after)
+        return text.rpartition(opening)[2] if opening.strip() else text.removeprefix(first)
+
+    def for_today(self) -> "Template":
+        template = copy.copy(self)
+        template._extra = {}
+        return template
+
+    def save(self, folder: Path) -> None:
+        # Several templates would otherwise go into a folder of their own.
+        self.tokenizer.save_pretrained(folder, save_jinja_files=isinstance(self.tokenizer.chat_template, str))
+
+    def marks_in_use(self) -> list[str]:
+        exchanges = [said("system", SYSTEM), said("user", QUESTION), said("assistant", ANSWER)]
+        text = self.render(exchanges, None) + self._try(lambda: self.render(*_tool_probe())) + self.stops[0]
+        return [self.marks[id] for id in dict.fromkeys(self.encode([text])[0]) if id in self.marks]
+
+    def _without_marks(self, text: str) -> str:
+        if not text.strip():
+            return text
+        return self.decode([id for id in self.encode([text])[0] if id not in self.marks])
+
+    def _unshared_end(self, prompt: str, whole: str) -> str:
+        """By tokens, so that two marks which begin alike are not cut in the middle."""
+        ours, theirs = self.encode([prompt.rpartition(QUESTION)[2], whole.rpartition(QUESTION)[2]])
+        shared = next(
+            (at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0
+        )
+        end = self.decode(ours[shared:])
+        while end and not prompt.endswith(end):
+            end = end[1:]
+        return end
+
+    def _find_how_tools_are_taken(self) -> bool:
+        for self._has_text_arguments in (False, True):
+            if self._shows(*_tool_probe(), f"{TOOL}Description", ARGUMENT, RESULT):
+                return True
+        self._has_text_arguments = False
+        return False
+
+    def _shows(self, messages: list[Message], tools: Tools, *words: str) -> bool:
+        text = self._try(lambda: self.render(messages, tools))
+        return all(word in text for word in words)
+
+    @staticmethod
+    def _try(render: Callable[[], str]) -> str:
+        try:
+            return render()
+        except BadRow:
+            return ""
+
+    def _complaint(self, messages: list[Message]) -> str:
+        self._in_parts = False
+        try:
+            self.render(messages, None)
+        except BadRow as error:
+            return f" ({error.cause})"
+        return ""
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+
+
+def unknown_marks(source: str, tokenizer: Any) -> list[str]:
+    """Those of a template's marks, such as <|im_end|>, that the tokenizer would take apart."""
+    return [
+        mark
+        for mark in dict.fromkeys(re.findall(r"<\|\w+\|>", source))
+        if mark not in tokenizer.get_added_vocab()
+    ]
+
+
+def _tool_probe() -> tuple[list[Message], Tools]:
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+    function = {
+        "name": TOOL,
+        "description": f"{TOOL}Description",
+        "parameters": parameters | {"required": ["key"]},
+    }
+    call = {"id": "call00001", "type": "function", "function": {"name": TOOL, "arguments": {"key": ARGUMENT}}}
+    messages = [
+        said("user", QUESTION),
+        said("assistant", "") | {"tool_calls": [call]},
+        said("tool", RESULT) | {"name": TOOL, "tool_call_id": call["id"]},
+        said("assistant", ANSWER),
+    ]
+    return messages, [{"type": "function", "function": function}]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _arguments_as_text(message: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+    result: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if calls := message.get("tool_calls"):
+            lines = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            result.append(rest | {"content": "\n".join(filter(None, [message["content"], *lines]))})
+        elif message["role"] != "tool":
+            result.append(message)
+        else:
+            earlier = f"{result.pop()['content']}\n" if before and before["role"] == "tool" else ""
+            result.append(said("user", f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"))
+    if tools:
+        own = [result.pop(0)["content"], ""] if result[0]["role"] == "system" else []
+        listing = [_json(tool["function"]) for tool in tools]
+        result.insert(0, said("system", "\n".join([*own, TOOLS_NOTE, *listing])))
+    return result
+
+
+def _system_as_text(messages: list[Message]) -> list[Message]:
+    result, waiting = [], ""
+    for message in messages:
+        if message["role"] == "system":
+            waiting += f"{message['content']}\n\n"
+        elif message["role"] == "user":
+            result.append(message | {"content": waiting + message["content"]})
+            waiting = ""
+        else:
+            result.append(message)
+    return result
