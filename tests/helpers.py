@@ -113,7 +113,7 @@ def assert_same_run(one, other):
     assert records(one) == records(other)
     assert records(one, "val") == records(other, "val")
     torch.testing.assert_close(last_state(one), last_state(other), rtol=0, atol=0)
-    best = [load_file(Path(run) / "model/model.safetensors") for run in (one, other)]
+    best = [load_file(next(Path(run).glob("model/*.safetensors"))) for run in (one, other)]
     torch.testing.assert_close(*best, rtol=0, atol=0)
 
 

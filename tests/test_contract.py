@@ -1,10 +1,12 @@
 """What the engine promises for every task, through the real command. A new task adds a line to CASES."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
+from chat_helpers import TINY_CHAT, write_model, write_rows
 from helpers import (
     TINY_CNN,
     TINY_VIT,
@@ -44,7 +46,20 @@ def classify(folder):
     )
 
 
-CASES = {"classify": classify}
+def chat(folder):
+    """12 training and 7 validation samples, of different lengths."""
+    data = {
+        "data.train": write_rows(folder / "train.jsonl", 12),
+        "data.val": write_rows(folder / "val.jsonl", 7, seed=1),
+    }
+    keys = TINY_CHAT | data | {"data.test": data["data.val"], "model.name": write_model(folder / "base")}
+    return Case(
+        keys | {"model.new_tokens": ["apple", "river"]},
+        keys | {"model.quantize": "nf4", "model.lora.dropout": 0.2},
+    )
+
+
+CASES = {"classify": classify, "chat": chat}
 
 LAYOUTS = {
     "micro-1": "run.micro_batch=1",
@@ -57,6 +72,14 @@ LAYOUTS = {
     "3-zero2-offload": "run.processes=3 run.strategy=zero2 run.offload=optimizer",
     "3-fsdp-recomputed": "run.processes=3 run.strategy=fsdp run.micro_batch=1 run.recompute=1",
 }
+
+
+def scores(run, split):
+    """A perplexity is compared as its logarithm, like the loss that it comes from."""
+    return [
+        {name: math.log(value) if name == "perplexity" else value for name, value in line.items()}
+        for line in records(run, split)
+    ]
 
 
 class Contract:
@@ -72,8 +95,8 @@ class Contract:
     def assert_like_the_reference(self):
         assert losses("run") == pytest.approx(losses(self.reference), abs=1e-5)
         for split in ("val", "test"):
-            expected = records(self.reference, split)
-            assert records("run", split) == [pytest.approx(line, abs=1e-5) for line in expected]
+            expected = scores(self.reference, split)
+            assert scores("run", split) == [pytest.approx(line, abs=1e-5) for line in expected]
             assert expected[0]["samples"] == 7
         # Adam turns the rounding of a gradient that should be zero into a whole step.
         loose = {"rtol": 0, "atol": 2e-3}

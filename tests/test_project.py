@@ -5,18 +5,19 @@ from pathlib import Path
 import pytest
 
 from stoker.spec_loader import SECTIONS
-from stoker.tasks.classify.spec import ClassifySpec
+from stoker.tasks.registry import TASKS, spec_type
 
 ROOT = Path(__file__).parents[1]
 ABOVE = ("stoker.cli", "stoker.api", "stoker.commands")
+EACH_TASK = tuple(f"stoker.tasks.{name}" for name in TASKS)
 FORBIDDEN = {
-    "engine": (*ABOVE, "stoker.runs", "stoker.deploy", "stoker.tasks.classify", "stoker.tasks.registry"),
+    "engine": (*ABOVE, "stoker.runs", "stoker.deploy", *EACH_TASK, "stoker.tasks.registry"),
     "tasks": (*ABOVE, "stoker.runs", "stoker.deploy", "stoker.engine"),
     "media": (*ABOVE, "stoker.runs", "stoker.engine", "stoker.tasks"),
     "nn": (*ABOVE, "stoker.runs", "stoker.engine", "stoker.tasks"),
-    "runs": (*ABOVE, "stoker.engine", "stoker.tasks.classify"),
-    "deploy": (*ABOVE, "stoker.tasks.classify"),
-}
+    "runs": (*ABOVE, "stoker.engine", *EACH_TASK),
+    "deploy": (*ABOVE, *EACH_TASK),
+} | {f"tasks/{name}": tuple(other for other in EACH_TASK if not other.endswith(name)) for name in TASKS}
 
 
 @pytest.mark.parametrize("package", FORBIDDEN)
@@ -33,7 +34,8 @@ def test_imports_point_one_way(package):
 
 
 @pytest.mark.parametrize("section", SECTIONS)
-def test_the_manual_names_every_key(section):
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "classify", "scaling"))
-    keys = ClassifySpec.model_fields[section].annotation.model_fields
+@pytest.mark.parametrize("task", TASKS)
+def test_the_manual_names_every_key(task, section):
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spec", task, "scaling"))
+    keys = spec_type(task).model_fields[section].annotation.model_fields
     assert not [key for key in keys if not re.search(rf"`({section}\.)?{key}`", manual)]

@@ -134,9 +134,13 @@ def predict(
     inputs = [word for word in inputs or [] if word not in overrides]
     if out and not inputs:
         raise InputError("--out needs inputs. Give files or prompts.")
-    options = dict(
-        temperature=temperature, top_p=top_p, seed=seed, max_new_tokens=max_new_tokens, system=system
-    )  # noqa: C408
+    options = {
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+        "max_new_tokens": max_new_tokens,
+        "system": system,
+    }
     given = {name: value for name, value in options.items() if value is not None}
     unreadable = []
     with api.copied_to(out) as copied:

@@ -74,6 +74,8 @@ class Device:
             if not isinstance(memory_gb, str):
                 share = torch.cuda.get_per_process_memory_fraction()
                 torch.cuda.set_per_process_memory_fraction(min(1.0, memory_gb * 1e9 / self.total_memory()))
+        # oneDNN compiles a kernel for each shape, and by default keeps fewer than rows of varied length need.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
         benchmark = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = True
         # glibc returns each large tensor to the system, and the next pass pays a fault for every page.

@@ -1,5 +1,6 @@
 """What a pass costs, from one forward pass on tensors that have shapes and no memory."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -98,6 +99,10 @@ class _Tracer(TorchDispatchMode):
             return result.requires_grad_(tensor.requires_grad)
 
         with ExitStack() as stack:
+            # It logs a traceback for each operation that it cannot size.
+            log = logging.getLogger(FakeTensorMode.__module__)
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             state = {name: fake(one) for name, one in [*caller.named_parameters(), *caller.named_buffers()]}
             tensors = {name: fake(tensor) for name, tensor in batch.tensors.items()}

@@ -26,7 +26,9 @@ def _parameters_moved(move: Callable[[nn.Parameter], Tensor | None]) -> Iterator
 
     def moved(_module: nn.Module, _name: str, weight: nn.Parameter | None) -> None:
         if weight is not None and not weight.is_meta and (tensor := move(weight)) is not None:
-            torch.utils.swap_tensors(weight, nn.Parameter(tensor, weight.requires_grad))
+            other = nn.Parameter(tensor, weight.requires_grad)
+            vars(other).update(vars(weight))  # transformers marks the loaded ones, and randomises all others
+            torch.utils.swap_tensors(weight, other)
 
     with register_module_parameter_registration_hook(moved):
         yield

@@ -153,8 +153,9 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], token_ids: Sequen
 
 
 def _read_weights(folder: Path, allows_pickle: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    notes: dict[str, Any] = {}
     if allows_pickle and (folder / OLD_WEIGHTS).is_file() and not (folder / WEIGHTS).is_file():
-        weights, notes = torch.load(folder / OLD_WEIGHTS, "cpu", weights_only=True), {}
+        weights = torch.load(folder / OLD_WEIGHTS, "cpu", weights_only=True)
     else:
         with safe_open(folder / WEIGHTS, "pt") as file:
             weights, notes = load_file(folder / WEIGHTS), file.metadata() or {}

@@ -1,4 +1,4 @@
-"""Linear layers that may be quantised and may carry a LoRA, with one backward pass for all that share an input."""
+"""Linear layers that may be quantised and may carry a LoRA. Those that share an input run together."""
 
 import math
 from collections.abc import Sequence

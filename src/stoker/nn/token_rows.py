@@ -30,7 +30,7 @@ def add_token_rows(model: Any, ids: Sequence[int]) -> None:
     if head.weight is not table.weight:
         head.token_adapter = TokenRows(ids, head.weight)
     table.register_forward_hook(_embed)
-    head.register_forward_hook(partial(_score, head_rows(model)))
+    head.register_forward_hook(partial(_score, getattr(head, "token_adapter", table.token_adapter)))
 
 
 def head_rows(model: Any) -> TokenRows | None:

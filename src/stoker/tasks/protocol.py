@@ -132,7 +132,6 @@ class Export(NamedTuple):
     dtype: str | None
     draft: Path  # the file or the empty folder to write. Files beside it move with it.
     samples: Samples | None
-    device: Device
 
 
 class Predictor(ABC):

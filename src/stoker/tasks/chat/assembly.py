@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 
 from stoker.errors import InputError
 from stoker.hardware import Device
 from stoker.nn.adapters import Adapter, linear_layers, projections, replace_layers
 from stoker.nn.blocks import repeated_blocks
 from stoker.nn.nf4 import NF4, import_bitsandbytes
+from stoker.nn.projections import Projection
 from stoker.nn.token_rows import add_token_rows
 from stoker.tasks.chat import fast
 from stoker.tasks.chat.pretrained import quiet
@@ -100,16 +101,23 @@ def count_frozen(model: nn.Module) -> int:
     return plain + sum(module.shape[0] * module.shape[1] for module in packed)
 
 
-def flatten_into(target: Any, source: Any, merged: bool) -> None:
-    """Gives an untouched transformers model the weights that `source` computes with, with or without its adapter."""
-    weights = dict(target.named_parameters())
-    for name, layer in projections(source).items():
-        if layer.nf4 or (merged and layer.lora):
-            weight = weights[f"{name}.weight"]
-            weight.data = layer.dense_weight(merged).to("cpu", weight.dtype).contiguous()
-    for name, module in source.named_modules():
-        if merged and name.endswith(".token_adapter"):
-            weight = target.get_submodule(name.rpartition(".")[0]).weight
-            weight.data = weight.data.index_copy(
-                0, module.ids.cpu(), module.rows.data.to("cpu", weight.dtype)
-            )
+def untied_names(model: nn.Module) -> list[str]:
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    return [name for name in model.state_dict() if name not in tied]
+
+
+def weight_of(model: nn.Module, name: str, merged: bool) -> Tensor:
+    """What the model computes with in place of the original's tensor, with or without its adapter."""
+    owner, _, part = name.rpartition(".")
+    module: Any = model.get_submodule(owner)
+    if part == "weight" and isinstance(module, Projection):
+        return module.dense_weight(merged).contiguous()
+    weight = getattr(module, part).detach()
+    if merged and part == "weight" and (own := getattr(module, "token_adapter", None)):
+        return weight.float().index_copy(0, own.ids, own.rows.detach().float())
+    return weight
+
+
+def flatten_into(original: nn.Module, model: nn.Module, merged: bool) -> None:
+    for name, weight in original.named_parameters():
+        weight.data = weight_of(model, name, merged).to(weight.dtype)

@@ -1,4 +1,4 @@
-"""Causal attention over a packed row: each token sees the shared prefix and its own example, within a window."""
+"""Causal attention over a packed row: a token sees the shared prefix and its own example."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from stoker.tasks.chat.packing import MULTIPLE, Packing
 
-TILE = {"cpu": 96, "cuda": 1024, "mps": 512}  # queries
+TILE = {"cpu": 128, "cuda": 1024, "mps": 512}  # queries
 MOST_KEPT_KEYS = 1024  # with more, a tile's weights are computed again for the backward pass
 
 
@@ -50,8 +50,9 @@ class PackedAttention:
                     .tril_()
                     .triu_(1 - rule.window)
                 )
+            query, key, value = (one.transpose(0, 1)[None] for one in whole)
             output = scaled_dot_product_attention(
-                *(one.transpose(0, 1)[None] for one in whole), mask, is_causal=mask is None, scale=rule.scale
+                query, key, value, mask, is_causal=mask is None, scale=rule.scale
             )
             outputs.append(output[0].transpose(0, 1)[prefix if outputs else 0 :])
         return torch.cat(outputs)
@@ -59,7 +60,8 @@ class PackedAttention:
     def _plan_tiles(self, window: int | None, dtype: torch.dtype) -> tuple[list[int], list[Tensor]]:
         """Four bounds and a mask for each tile. See `_Tile`."""
         prefix, starts, total = self._packing.prefix, self._packing.starts, len(self._positions)
-        size, bounds, masks = TILE[self._positions.device.type], [], []
+        bounds: list[int] = []
+        size, masks = TILE[self._positions.device.type], []
         for start in range(0, total, size):
             end = min(start + size, total)
             first = int(starts[np.searchsorted(starts, start, side="right") - 1]) if start >= prefix else 0

@@ -1,6 +1,7 @@
-"""What a spec's model is made of: its base, an adapter to start from, and how it is built, saved and loaded."""
+"""Builds, saves and loads a spec's model, from its base and any adapter to start from."""
 
 import copy
+import json
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -79,7 +80,7 @@ class Blueprint:
 
     @cached_property
     def empty(self) -> Any:
-        """The untouched model without its weights. Make it on the main thread: building changes global state."""
+        """The untouched model, without weights. Building changes global state: keep it off threads."""
         with torch.device("meta"):
             model = self.base.random(torch.float32)
             assembly.grow_vocabulary(model, self.vocabulary_size)
@@ -136,6 +137,12 @@ class Blueprint:
             with quiet():
                 model.save_pretrained(folder, state_dict=dict(weights))
         generation_config.save_pretrained(folder)
+
+    def name_base_in(self, folder: Path) -> None:
+        """The base may have moved since the adapter was saved."""
+        config = json.loads((folder / adapters.CONFIG).read_text(encoding="utf-8"))
+        config |= {"base_model_name_or_path": self.base.name, "revision": self.base.revision}
+        (folder / adapters.CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     def load(self, folder: Path) -> Any:
         if not self.adapter:

@@ -165,7 +165,7 @@ class FastPath:
         own, cap = head_rows(self._model), None
         if self._model.config.model_type in ("gemma2", "gemma3_text"):
             cap = self._model.config.final_logit_softcapping
-        return Head(self._model.lm_head.weight, *((own.rows, own.ids) if own else (None, None)), cap)
+        return Head(self._model.lm_head.weight, own.rows if own else None, own.ids if own else None, cap)
 
     def _read(self, batch: dict[str, Any]) -> Tensor:
         attention = PackedAttention(batch["packing"], batch["positions"], batch["owners"])

@@ -86,7 +86,7 @@ class Labeller:
             tokens, trained = [], []
             for turn in passage:
                 prompt, whole = next(prompts), next(wholes)
-                # Where one token would span both, inference would never see it: the prompt ends as it does there.
+                # Inference would never see a token that spans both, so the prompt ends as it does there.
                 answer = whole[len(prompt) :] if whole[: len(prompt)] == prompt else encode([turn.answer])[0]
                 prompt = prompt[bool(turn.after) :]
                 tokens += prompt + answer
@@ -131,7 +131,7 @@ class Labeller:
             yield Example(tokens, np.arange(len(tokens)) > (len(start) if first else 0))
 
     def _cut(self, example: Example) -> Example:
-        """Takes the middles out of the longest prompts. The template's marks, and what is near them, go last."""
+        """Takes the middles out of the longest prompts. What is near the template's marks goes last."""
         tokens, trained = example
         if len(tokens) <= self._max_length:
             return example

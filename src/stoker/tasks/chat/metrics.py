@@ -16,7 +16,7 @@ MOST_LOSS = 700  # e to this power is still a float
 
 
 def measure(spans: Iterator[Tensor], batch: dict[str, Any]) -> dict[str, Any]:
-    """An example is matched exactly if each of its tokens is the likeliest: greedy decoding would write it."""
+    """If each of an example's tokens is the likeliest, greedy decoding would match it exactly."""
     targets, losses, guesses, done = batch["targets"], [], [], 0
     for logits in spans:
         logits, wanted = logits.float(), targets[done : done + len(logits), None]

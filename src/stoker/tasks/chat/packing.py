@@ -1,6 +1,5 @@
 """Lays examples out for one pass: end to end in one row, or padded in a row each."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,9 +30,10 @@ class Packing:
 
 
 def pack(inputs: Sequence[np.ndarray]) -> tuple[Packing, dict[str, np.ndarray]]:
-    shared = os.path.commonprefix([tokens.tobytes() for tokens in inputs]) if len(inputs) > 1 else b""
     # Each keeps a token of its own, so that none is empty.
-    prefix = min(len(shared) // inputs[0].itemsize, min(map(len, inputs)) - 1)
+    most = min(map(len, inputs)) - 1 if len(inputs) > 1 else 0
+    is_shared = np.all([tokens[:most] == inputs[0][:most] for tokens in inputs], 0)
+    prefix = int(np.append(is_shared, False).argmin())
     parts = [tokens[prefix:] for tokens in inputs]
     parts.append(np.zeros(-(prefix + sum(map(len, parts))) % MULTIPLE, inputs[0].dtype))
     lengths = tuple(map(len, parts))

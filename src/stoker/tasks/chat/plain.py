@@ -25,7 +25,7 @@ class PlainPath:
         yield from self._logits(batch).split(ROWS_AT_A_TIME)
 
     def generate(self, prompts: Sequence[np.ndarray], answers: Answers) -> None:
-        """A model with a state across positions may not be able to ignore padding, so only equals share a batch."""
+        """A model with a state across positions may notice padding, so only equal lengths share a batch."""
         for length in dict.fromkeys(map(len, prompts)):
             rows = [row for row, prompt in enumerate(prompts) if len(prompt) == length]
             answers.rounds = 0

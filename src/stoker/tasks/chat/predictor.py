@@ -209,7 +209,7 @@ def _is_message(item: Any) -> bool:
 
 
 def _is_file(given: Any) -> bool:
-    """A single word with a data file's suffix is one even if it is missing, so that a typo is not answered."""
+    """A word with a data file's suffix counts even if it is missing, so that a typo is not answered."""
     if isinstance(given, os.PathLike):
         return True
     is_named_so = isinstance(given, str) and given.lower().endswith(FILE_SUFFIXES)

@@ -88,9 +88,13 @@ class Pretrained:
 
     def __init__(self, name: str, revision: str | None, trust: bool) -> None:
         self.name, self._trust = name, trust
+        self.revision = None
         with explained(name), quiet():
-            self.config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
-        self.revision: str | None = getattr(self.config, "_commit_hash", None)
+            if not Path(name).is_dir():  # a file in the Hub's cache lies in a folder named after its commit
+                self.revision = Path(
+                    transformers.utils.cached_file(name, "config.json", revision=revision) or ""
+                ).parent.name
+            self.config = AutoConfig.from_pretrained(name, revision=self.revision, trust_remote_code=trust)
         self.config._attn_implementation = None  # a config could name a kernel to fetch and run
         if getattr(self.config, "quantization_config", None):
             raise InputError(
@@ -107,7 +111,7 @@ class Pretrained:
     @cached_property
     def generation_config(self) -> Any:
         with suppress(OSError, ValueError), quiet():
-            return transformers.GenerationConfig.from_pretrained(self.name, revision=self.revision)
+            return transformers.GenerationConfig.from_pretrained(self.name, revision=self.revision or "main")
         return transformers.GenerationConfig(eos_token_id=getattr(self.text, "eos_token_id", None))
 
     def random(self, dtype: torch.dtype) -> Any:

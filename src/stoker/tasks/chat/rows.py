@@ -1,6 +1,7 @@
 """Recognises a row's format by its keys, and turns it into messages."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -137,11 +138,11 @@ def _read(kind: str, fields: dict[str, Any]) -> Conversation:
         messages = _messages(fields[key], key)
     elif kind == "completion":
         prompt, completion = fields["prompt"], fields["completion"]
-        is_raw = not isinstance(prompt, list)
+        is_raw = not _holds_messages(prompt)
         before = _messages(prompt, "prompt") if not is_raw else [_said("user", prompt, "prompt")]
         after = (
             _messages(completion, "completion")
-            if isinstance(completion, list)
+            if _holds_messages(completion)
             else [_said("assistant", completion, "completion")]
         )
         messages = [message | {"weight": 0} for message in before] + after
@@ -168,6 +169,13 @@ def _read(kind: str, fields: dict[str, Any]) -> Conversation:
         _tool(tool) for tool in _decoded(fields.get("tools") or fields.get("functions") or [], "tools", list)
     ]
     return Conversation(_with_call_ids(messages), tools or None, is_raw=is_raw)
+
+
+def _holds_messages(value: Any) -> bool:
+    """In a table's cell they are JSON text."""
+    if isinstance(value, str):
+        return bool(re.match(r'\[\s*\{\s*"(role|content)"', value)) and value.rstrip().endswith("]")
+    return isinstance(value, list)
 
 
 def _pair(pair: Any) -> list[Any]:

@@ -80,7 +80,7 @@ class ChatSamples(Samples):
         shorter = np.argsort(self.lengths, kind="stable")[: max(count, len(self) // 2)]
         pairs = []
         for place in np.unique(np.linspace(len(shorter) - 1, 0, count).astype(int)):
-            tokens, trained = self.example(shorter[place])
+            tokens, trained = self.example(int(shorter[place]))
             start = int(trained.argmax())
             end = start + int(np.append(trained[start:], False).argmin())
             start = min(TEXT_PROMPT, end - 1) if start == 1 else start

@@ -69,8 +69,10 @@ class SplitReader:
         )
         tokens, labels = int(train.lengths.sum()), int(train.index["labels"].sum())
         self.data.notes.append(
-            f"Tokens {tokens:,} to train on, {labels:,} with a loss. An example has {lengths['p50']:,.0f} at the "
-            f"median, {lengths['p90']:,.0f} at 90%, {lengths['p99']:,.0f} at 99% and {lengths['max']:,.0f} at most."
+            f"Tokens {tokens:,} to train on, {labels:,} with a loss. An example has "
+            "{p50:,.0f} at the median, {p90:,.0f} at 90%, {p99:,.0f} at 99% and {max:,.0f} at most.".format(
+                **lengths
+            )
         )
         self.data.findings = {
             "tokens": {"all": tokens, "supervised": labels},

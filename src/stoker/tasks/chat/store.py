@@ -54,7 +54,7 @@ def conversations(
 
 
 class TokenStore:
-    """`rows` are the positions of the rows to use, or None for all. `recipe` is all else that the tokens depend on."""
+    """`rows` are the positions of those to use, or None for all. `recipe` is what else shapes the tokens."""
 
     tokens: np.ndarray
     trained: np.ndarray

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from stoker.errors import import_extra
 from stoker.hardware import Device
 from stoker.nn.adapters import adapter_names
 from stoker.tasks.chat import assembly, defaults, demo, metrics, scoring, vocabulary
@@ -42,7 +43,7 @@ class Chat(Task):
 
     @cached_property
     def _day(self) -> str:
-        """Some templates tell the date. A run keeps to its first day, or its tokens would change overnight."""
+        """Some templates tell the date. A run keeps its first day, or its tokens would change overnight."""
         return self.earlier.digests.get("day") or date.today().isoformat()
 
     @cached_property
@@ -140,13 +141,7 @@ class Chat(Task):
         ]
 
     def saved_names(self, model: nn.Module) -> list[str]:
-        if self.spec.model.lora:
-            return adapter_names(model)
-        tied = (
-            dict(model.named_parameters(remove_duplicate=False)).keys()
-            - dict(model.named_parameters()).keys()
-        )
-        return [name for name in model.state_dict() if name not in tied]
+        return adapter_names(model) if self.spec.model.lora else assembly.untied_names(model)
 
     def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
         self._blueprint.save(weights, folder, self._generation_config)
@@ -163,10 +158,9 @@ class Chat(Task):
         return ChatPredictor(model, template, self.spec, self._blueprint.base.context, device)
 
     def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
-        from stoker.tasks.chat.export import Exporter
-
+        exporter = import_extra("stoker.tasks.chat.export", "chat").Exporter
         assert self.earlier.model
-        return Exporter(self.spec, self._blueprint, self._template, self.earlier.model, job).run(model)
+        return exporter(self.spec, self._blueprint, self._template, self.earlier.model, job).run(model)
 
     def _reader(self) -> SplitReader:
         base = self._blueprint.base

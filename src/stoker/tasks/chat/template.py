@@ -1,13 +1,12 @@
-"""Renders conversations with a chat template, and finds the answers in them. Training and use both come here."""
+"""Renders conversations with a chat template, for training and for use, and finds the answers in them."""
 
 import copy
 import json
-import os
 import re
 from collections.abc import Callable, Collection
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.errors import InputError
 from stoker.tasks.chat.rows import BadRow, Conversation, Message
@@ -16,10 +15,22 @@ Tools = list[dict[str, Any]] | None
 
 # Words that stand for messages, to learn what a template puts around them.
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP, TOOL, ARGUMENT, RESULT = (f"Probe{letter}x7" for letter in "SQAFTGR")
+CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 TOOLS_NOTE = (
     "You may call these functions. To do so, write a JSON object with its name and arguments "
     "between <tool_call> and </tool_call>."
 )
+
+
+class Frame(NamedTuple):
+    """The text that a template puts around messages."""
+
+    opening: str  # before the first question, where there is no system prompt
+    before_system: str
+    after_system: str  # up to the first question
+    after_question: str  # up to its answer
+    after_last_question: str
+    after_answer: str  # up to the next question
 
 
 def said(role: str, content: str) -> Message:
@@ -27,14 +38,14 @@ def said(role: str, content: str) -> Message:
 
 
 class Template:
-    """What the tokenizer's template cannot express, such as tools or a system prompt, is written into the text.
+    """What the tokenizer's template cannot express, such as tools or a system prompt, goes into the text.
 
-    `model_stops` are the ids that end the model's own generation. `today` fixes the date for templates that tell it.
+    `model_stops` end the model's own generation. `today` fixes the date for templates that tell it.
     """
 
     def __init__(self, tokenizer: Any, model_stops: Collection[int], today: datetime | None = None) -> None:
         self.tokenizer = tokenizer
-        self._extra = {"strftime_now": today.strftime} if today else {}
+        self._today = today
         self.marks = {
             id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
         }
@@ -93,8 +104,15 @@ class Template:
         if self._in_parts:
             messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
         try:
+            source = self.tokenizer.get_chat_template(tools=tools)
+            if (today := self._today) and "strftime_now" in source:
+                source = CLOCK.sub(lambda call: _json(today.strftime(call[2])), source)
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=opens_answer, tokenize=False, **self._extra
+                messages,
+                tools=tools,
+                add_generation_prompt=opens_answer,
+                tokenize=False,
+                chat_template=source,
             )
         except Exception as error:  # a template can fail in any way that Python can
             raise BadRow(f"the chat template refuses it: {str(error)[:200].rstrip('.')}") from None
@@ -131,19 +149,39 @@ class Template:
         is_closed = answer.rstrip().endswith(tuple(self.stops))
         return prompt, answer.rstrip() if is_closed else answer + self.stops[0]
 
+    def frame(self) -> Frame:
+        def around(messages: list[Message], *words: str) -> list[str]:
+            text = self._try(lambda: self.render(messages, None, opens_answer=True))
+            parts = re.split("|".join(words), text)
+            return parts if len(parts) == len(words) + 1 else [""] * (len(words) + 1)
+
+        first = said("user", QUESTION)
+        opening, after_last = around([first], QUESTION)
+        turns = [first, said("assistant", ANSWER), said("user", FOLLOW_UP)]
+        _, after_question, after_answer, _ = around(turns, QUESTION, ANSWER, FOLLOW_UP)
+        before_system, after_system, _ = around([said("system", SYSTEM), first], SYSTEM, QUESTION)
+        return Frame(opening, before_system, after_system, after_question, after_last, after_answer)
+
     def question(self, prompt: Any) -> str:
         """The last message in these tokens, as far as the template's own text can be told from it."""
-        text = self.decode(prompt)
-        exchange = [said("user", QUESTION), said("assistant", ANSWER), said("user", FOLLOW_UP)]
-        first, _, rest = self._try(lambda: self.render(exchange, None, opens_answer=True)).partition(QUESTION)
-        before, _, after = rest.rpartition(ANSWER)[2].partition(FOLLOW_UP)
-        opening = os.path.commonprefix([first[::-1], before[::-1]])[::-1]
-        text = text.removesuffix(after)
-        return text.rpartition(opening)[2] if opening.strip() else text.removeprefix(first)
+        frame = self.frame()
+        text = self.decode(prompt).removesuffix(frame.after_last_question)
+        if text.startswith(frame.opening) or not frame.after_system:
+            return text.removeprefix(frame.opening)
+        return text.rpartition(frame.after_system)[2]
+
+    def opens_with_bos(self) -> bool:
+        return bool(self.start) and self.frame().opening.startswith(self.start)
+
+    def standalone_source(self) -> str:
+        """For runtimes that take `eos_token` to be the stop token, which it need not be here."""
+        own = self.tokenizer.eos_token
+        preamble = "" if own in (None, self.stops[0]) else f"{{%- set eos_token = {_json(own)} %}}"
+        return preamble + self.tokenizer.get_chat_template()
 
     def for_today(self) -> "Template":
         template = copy.copy(self)
-        template._extra = {}
+        template._today = None
         return template
 
     def save(self, folder: Path) -> None:
