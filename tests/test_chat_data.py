@@ -25,6 +25,7 @@ from chat_helpers import (
 from helpers import cli, words
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 import stoker
 from stoker.tasks.chat.builtin_templates import builtin_template
@@ -61,7 +62,7 @@ WEATHER = {
     },
 }
 CALL = {
-    "id": "abcdefghi",
+    "id": "call_abc123XYZ456def",
     "type": "function",
     "function": {"name": "weather", "arguments": '{"city": "Kumasi"}'},
 }
@@ -71,7 +72,7 @@ WITH_TOOLS = {
         {"role": "system", "content": "Sxs"},
         {"role": "user", "content": "Qone"},
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
-        {"role": "tool", "tool_call_id": "abcdefghi", "content": "Rres"},
+        {"role": "tool", "tool_call_id": "call_abc123XYZ456def", "content": "Rres"},
         {"role": "assistant", "content": "Aone"},
         {"role": "user", "content": "Qtwo"},
         {"role": "assistant", "content": "Atwo"},
@@ -314,6 +315,7 @@ def real_tokenizer(name):
         ("deepseek_r1_distill", "<\uff5cend▁of▁sentence\uff5c>"),
         ("glm4moe", "<|user|>"),
         ("smollm3", "<|im_end|>"),
+        ("smolvlm", "<|endoftext|>"),
     ],
 )
 def test_with_real_templates_each_answer_follows_the_prompt_that_inference_builds(name, stop):
@@ -481,3 +483,44 @@ def test_the_samples_of_public_toolkits_are_read_whole(real_data):
         ]
         assert all(answer.endswith("<|im_end|>") and "<|im_start|>" not in answer for answer in answers)
         assert sum("<tool_call>" in answer for answer in answers) == 28 * ("tools" in file.name)
+
+
+def test_text_that_brings_its_own_marks_gets_no_second_ones():
+    tokenizer = piece_tokenizer()
+    tokenizer.chat_template = builtin_template("none", tokenizer)
+    for row in ({"text": "<s>apple river</s>\n"}, {"prompt": "<s>apple", "completion": " river</s>"}):
+        template, (example,), _ = labelled(tokenizer, row)
+        assert template.decode(example.tokens) == "<s>apple river</s>"
+
+
+def test_plain_text_leaves_a_chat_model_its_template(base):
+    task, _ = prepared({"model.name": base, "data.train": write_jsonl("text.jsonl", [{"text": "a stone"}])})
+    assert task._template.tokenizer.chat_template == CHATML
+
+
+def test_parquet_adds_no_arguments_to_tool_calls(base):
+    rows = [
+        {
+            "messages": [
+                *messages("Q"),
+                {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {key: 1}}]},
+            ]
+        }
+        for key in ("city", "ticker")
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), "calls.parquet")
+    assert read(base, "calls.parquet")[0] == read(base, write_jsonl("calls.jsonl", rows))[0]
+
+
+def test_a_saved_template_renders_tools_and_a_system_prompt_as_training_did():
+    tokenizer = real_tokenizer("gemma")
+    keys = {
+        "model.name": write_model("base", tokenizer=tokenizer),
+        "data.train": write_jsonl("rows.jsonl", [WITH_TOOLS]),
+    }
+    task, data = prepared(keys)
+    task._template.save(Path("saved"))
+    row, tokens = parse(WITH_TOOLS, {}), data.splits["train"].example(0).tokens.tolist()
+    rendered = AutoTokenizer.from_pretrained("saved").apply_chat_template(row.messages, tools=row.tools)
+    assert rendered["input_ids"][: len(tokens)] == tokens
+    assert task._template.tokenizer.chat_template == tokenizer.chat_template

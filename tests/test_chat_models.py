@@ -205,7 +205,7 @@ def test_narrow_precisions_stay_near_fp32(kind, setting, precision, keys):
 def test_nf4_is_bitsandbytes_own_with_double_quantisation():
     weight = torch.randn(192, 320, generator=torch.Generator().manual_seed(0))
     codes, state = bnb.functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
-    ours = NF4(weight)
+    ours = NF4(weight, torch.device("cpu"))
     torch.testing.assert_close(ours.dense(torch.float32), bnb.functional.dequantize_4bit(codes, state))
     assert 8 * sum(part.nbytes for part in ours.parameters()) / weight.numel() == pytest.approx(
         4.127, abs=0.002
@@ -392,3 +392,15 @@ def test_other_lora_settings_are_another_run(keys):
     for other in ("model.lora.rank=8", "model.lora=none", "model.lora.rank=4 model.lora.alpha=1"):
         with pytest.raises(stoker.InputError, match="other settings"):
             stoker.train("chat", keys, "train.steps=7", other.split())
+
+
+@pytest.mark.parametrize("start", ["model.lora=none", "model.adapter=first"])
+def test_a_run_with_a_model_and_no_checkpoint_begins_again_where_it_first_did(start, keys):
+    keys |= {"train.lr": 0.01, "train.eval_every": 2}
+    stoker.train("chat", keys, "run.dir=first")
+    stoker.train("chat", keys, start, "run.dir=whole")
+    with crash_at(4):
+        stoker.train("chat", keys, start)
+    assert Path("run/model").is_dir() and not list(Path("run").glob("checkpoints/step-*"))
+    stoker.train("chat", keys, start)
+    assert_same_run("whole", "run")

@@ -73,7 +73,7 @@ class TrainedRun:
                     self._task.graph(self._model, _spread(samples) if samples else None), draft
                 )
             else:
-                result = self._task.export(self._model, Export(format, dtype, draft, samples))
+                result = self._task.export(self._model, Export(format, dtype, out, draft, samples))
         compared_on = "validation samples" if samples else "noise"
         return {"path": str(out), "format": format, "compared_on": compared_on} | result
 

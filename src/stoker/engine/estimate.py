@@ -91,7 +91,9 @@ class Estimator:
             if shardable and layout.offload == "optimizer" and kind == "cuda":
                 offloaded += own * (weight + others + weight * trained)
             else:
-                state += own * (weight + others)
+                paged = others * (kind == "cuda" and self._train.optimizer.startswith("paged"))
+                offloaded += own * paged
+                state += own * (weight + others - paged)
                 gradients += own * weight * trained
             copies += count / processes * (weight + others) * trained * with_copy
             best_model += 4 * count * (trained or self.footprint.saves_frozen)  # on its way to the disk

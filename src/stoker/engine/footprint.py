@@ -88,6 +88,7 @@ class _Tracer(TorchDispatchMode):
         self._from_samples: dict[int, object] = {}
 
     def run(self, task: Task, caller: Caller, blocks: list[nn.Module], batch: Batch, device: Device) -> None:
+        self._largest_weight = max(caller.parameters(), key=Tensor.numel).shape
         for block, cost in zip(blocks, self._footprint.blocks, strict=True):
             block.forward = self._inside(cost)(block.forward)
             block.register_forward_pre_hook(self._note_input(cost))
@@ -142,9 +143,10 @@ class _Tracer(TorchDispatchMode):
             return result
         self._cost.calls += 1
         if _storages((args, kwargs)).keys() & self._from_samples.keys():
-            self._from_samples |= outputs
-            largest = max(storage.nbytes() for storage in outputs.values()) / self._samples
-            self._footprint.widest = max(self._footprint.widest, largest)
+            if getattr(result, "shape", None) != self._largest_weight:  # whose gradient a fused loss may take
+                self._from_samples |= outputs
+                largest = max(storage.nbytes() for storage in outputs.values()) / self._samples
+                self._footprint.widest = max(self._footprint.widest, largest)
             if count := flop_registry.get(func.overloadpacket):
                 operations = count(*args, **(kwargs or {}), out_val=result) / self._samples
                 factors = [one for one in args if isinstance(one, Tensor) and one.ndim > 1]

@@ -8,6 +8,7 @@ from stoker import wording
 from stoker.engine.best import BestModel
 from stoker.engine.checkpoints import Checkpoints, Progress
 from stoker.engine.fitting import Fitted
+from stoker.engine.heap import HeapWatch
 from stoker.engine.journal import Journal
 from stoker.engine.loading import largest_pass
 from stoker.engine.plan import Plan
@@ -36,6 +37,7 @@ class Loop:
         self.learner, self.network = fitted.learner, fitted.learner.network
         self.team = self.network.team
         self.journal = Journal(progress, plan, splits["train"], self.network.device, report)
+        self.heap = HeapWatch(self.network.device)
         self.signals = StopSignals(self.team.launched)
 
     def run(self) -> None:
@@ -84,6 +86,7 @@ class Loop:
             if self.team.size == 1 and self.progress.step and not self.learner.is_torn:
                 self._checkpoint(goes_on=False)  # so that the new start does only this step again
             raise
+        self.heap.after_step()
         self.journal.add_step(update, time.monotonic() - began)
 
     def _agree(self) -> tuple[int, bool]:

@@ -67,7 +67,10 @@ class Records:
     def __iter__(self) -> Iterator[Record]:
         if self._table is not None:
             rows = (row for part in self._table.data.to_batches(1024) for row in part.to_pylist())
-            return (Record(number, row) for number, row in enumerate(rows, 1))
+            return (
+                Record(number, {key: _without_gaps(cell) for key, cell in row.items()})
+                for number, row in enumerate(rows, 1)
+            )
         if self._path.suffix.lower() in TABLE_SUFFIXES:
             return self._table_rows()
         return self._lines() if self._is_json_lines() else self._document()
@@ -137,6 +140,13 @@ class Records:
                 yield Record(line, dict(zip(header.names, texts, strict=True)))
         finally:
             csv.field_size_limit(limit)
+
+
+def _without_gaps(value: Any) -> Any:
+    """Arrow gives each object the keys of all others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
 
 
 def _invalid(error: Exception) -> str:

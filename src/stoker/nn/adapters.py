@@ -54,9 +54,9 @@ def choose_targets(layers: Sequence[str], patterns: Sequence[str]) -> list[str]:
     return [name for name in layers if any(matches(name, pattern) for pattern in patterns)]
 
 
-def replace_layers(model: nn.Module, names: Sequence[str], quantize: bool) -> None:
+def replace_layers(model: nn.Module, names: Sequence[str], quantize_on: torch.device | None) -> None:
     for name in names:
-        model.set_submodule(name, Projection(model.get_submodule(name), quantize))
+        model.set_submodule(name, Projection(model.get_submodule(name), quantize_on))
 
 
 def projections(model: nn.Module) -> dict[str, Projection]:

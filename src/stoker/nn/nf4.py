@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from stoker.errors import import_extra
 
@@ -35,11 +36,12 @@ class NF4(nn.Module):
 
     levels: Tensor
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, place: torch.device) -> None:
+        """`place` is where the work is done. The result is on the host."""
         super().__init__()
         self.shape = tuple(weight.shape)
         self.register_buffer("levels", _scale_levels(), persistent=False)
-        parts = _empty(weight.numel()) if weight.is_meta else _quantised(weight.detach())
+        parts = _empty(weight.numel()) if weight.is_meta else _quantised(weight.detach().to(place))
         self.codes, self.scale_codes, self.scale_scales, self.offset = (
             nn.Parameter(part, requires_grad=False) for part in parts
         )
@@ -55,11 +57,17 @@ class NF4(nn.Module):
 
 def _quantised(weight: Tensor) -> tuple[Tensor, ...]:
     functional = import_bitsandbytes().functional
-    codes, state = functional.quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
-    # torch's own mean depends on the number of threads, and a resume must find the same bits.
-    offset = torch.tensor([state.absmax.numpy().mean(dtype=np.float64)], dtype=torch.float32)
-    scale_codes, scale_state = functional.quantize_blockwise(state.absmax - offset, blocksize=SCALE_BLOCK)
-    return codes.flatten(), scale_codes, scale_state.absmax, offset
+    # A resume must find the same bits on any device. bitsandbytes' own kernels do not promise that.
+    levels = functional.get_4bit_type("nf4", device=weight.device)
+    blocks = pad(weight.flatten(), (0, -weight.numel() % BLOCK)).view(-1, BLOCK)
+    scales = blocks.abs().amax(1).float()
+    ratios = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
+    nearest = torch.bucketize(ratios, (levels[1:] + levels[:-1]) / 2, out_int32=True).view(-1).to(torch.uint8)
+    codes, scales = (nearest[::2] << 4 | nearest[1::2])[: math.ceil(weight.numel() / 2)].cpu(), scales.cpu()
+    # Nor does torch's mean, which depends on the number of threads.
+    offset = torch.tensor([scales.numpy().mean(dtype=np.float64)], dtype=torch.float32)
+    scale_codes, state = functional.quantize_blockwise(scales - offset, blocksize=SCALE_BLOCK)
+    return codes, scale_codes, state.absmax, offset
 
 
 def _empty(count: int) -> tuple[Tensor, ...]:

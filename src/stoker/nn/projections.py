@@ -27,13 +27,13 @@ class Factor(nn.Module):
 class Projection(nn.Module):
     """Takes the place of a linear layer, and its parameters under the same names."""
 
-    def __init__(self, layer: Any, quantize: bool) -> None:
+    def __init__(self, layer: Any, quantize_on: torch.device | None) -> None:
         super().__init__()
         self.is_transposed = type(layer).__name__ == "Conv1D"  # GPT-2 keeps its matrices so
         matrix = layer.weight.T if self.is_transposed else layer.weight
         self.out_features, self.in_features = matrix.shape
-        self.nf4 = NF4(matrix) if quantize else None
-        if not quantize:
+        self.nf4 = NF4(matrix, quantize_on) if quantize_on else None
+        if not quantize_on:
             self.weight = layer.weight
         self.bias: Tensor | None = layer.bias
         self.lora: tuple[Factor, Factor] | None = None
@@ -95,7 +95,7 @@ def _cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
 
 
 def _dense(layer: Projection, matrix: Any) -> Tensor:
-    return layer.nf4.dense(layer.compute) if layer.nf4 else matrix
+    return layer.nf4.dense(layer.compute) if layer.nf4 else matrix.to(layer.compute)
 
 
 class _Project(torch.autograd.Function):
@@ -106,7 +106,8 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layers: Sequence[Projection], *tensors: Any) -> tuple[Tensor, ...]:
-        matrices, biases, ups = (_cast(tensors[start::4], inputs.dtype) for start in (0, 1, 3))
+        matrices = tensors[::4]  # narrowed again in the backward pass, which costs less than keeping them
+        biases, ups = (_cast(tensors[start::4], inputs.dtype) for start in (1, 3))
         adapted = [number for number, up in enumerate(ups) if up is not None]
         outputs = [
             linear(inputs, _dense(layer, matrix), bias)

@@ -130,7 +130,8 @@ class Graph:
 class Export(NamedTuple):
     format: str
     dtype: str | None
-    draft: Path  # the file or the empty folder to write. Files beside it move with it.
+    out: Path
+    draft: Path  # the file or the empty folder to write, which then moves to `out` with the files beside it
     samples: Samples | None
 
 

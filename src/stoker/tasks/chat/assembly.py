@@ -10,7 +10,7 @@ from stoker.errors import InputError
 from stoker.hardware import Device
 from stoker.nn.adapters import Adapter, linear_layers, projections, replace_layers
 from stoker.nn.blocks import repeated_blocks
-from stoker.nn.nf4 import NF4, import_bitsandbytes
+from stoker.nn.nf4 import NF4
 from stoker.nn.projections import Projection
 from stoker.nn.token_rows import add_token_rows
 from stoker.tasks.chat import fast
@@ -55,7 +55,9 @@ def grow_vocabulary(model: Any, size: int) -> None:
             layer.weight.data[old:] = torch.from_numpy(mean)
 
 
-def assemble(model: Any, adapter: Adapter | None, quantize: bool, frozen_dtype: torch.dtype) -> None:
+def assemble(
+    model: Any, adapter: Adapter | None, quantize_on: torch.device | None, frozen_dtype: torch.dtype
+) -> None:
     """Without an adapter, all of the language side trains."""
     language = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
     trained = set() if adapter else {weight for module in language for weight in module.parameters()}
@@ -65,11 +67,9 @@ def assemble(model: Any, adapter: Adapter | None, quantize: bool, frozen_dtype: 
             frozen_dtype if weight.ndim > 1 and weight not in trained else torch.float32
         )
     is_fast, layers = fast.is_fast(model.config), adaptable_layers(model)
-    if quantize:
-        import_bitsandbytes()
     targets = [name for name in adapter.targets if name in layers] if adapter else []
-    replace_layers(model, layers if is_fast or quantize else targets, quantize)
-    if quantize:  # lets go of the files that the original weights were mapped from
+    replace_layers(model, layers if is_fast or quantize_on else targets, quantize_on)
+    if quantize_on:  # lets go of the files that the original weights were mapped from
         for weight in model.parameters():
             weight.data = weight.data.clone()
     if adapter:

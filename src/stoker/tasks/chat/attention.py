@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import register_flop_formula
 
 from stoker.tasks.chat.packing import MULTIPLE, Packing
 
 TILE = {"cpu": 128, "cuda": 1024, "mps": 512}  # queries
-MOST_KEPT_KEYS = 1024  # with more, a tile's weights are computed again for the backward pass
+MOST_KEPT_KEYS = 768  # with more, a tile's weights are computed again for the backward pass
 
 
 class Rule(NamedTuple):
@@ -51,9 +52,7 @@ class PackedAttention:
                     .triu_(1 - rule.window)
                 )
             query, key, value = (one.transpose(0, 1)[None] for one in whole)
-            output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=rule.scale
-            )
+            output = fused_attention(query, key, value, mask, is_causal=mask is None, scale=rule.scale)
             outputs.append(output[0].transpose(0, 1)[prefix if outputs else 0 :])
         return torch.cat(outputs)
 
@@ -76,6 +75,12 @@ class PackedAttention:
             bounds += tile
             masks.append(torch.where(allowed, 0.0, -torch.inf).to(dtype))
         return bounds, masks
+
+
+def fused_attention(*inputs: Any, **options: Any) -> Tensor:
+    """Without cuDNN's kernel, which is built anew for each length."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(*inputs, **options)
 
 
 def prefers_kernel(tensor: Tensor) -> bool:

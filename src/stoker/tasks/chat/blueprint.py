@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import InputError
+from stoker.hardware import choose_device
 from stoker.nn import adapters
 from stoker.nn.adapters import Adapter, choose_targets, load_weights
 from stoker.seeding import Stream, torch_seed
@@ -49,18 +50,23 @@ class Blueprint:
         return Adapter.read(self._saved, allows_pickle=False) if self._saved and is_adapter else None
 
     @cached_property
-    def base(self) -> Pretrained:
-        """A run with all weights of its own no longer needs the model that it began with."""
+    def origin(self) -> Pretrained:
+        """The model that the run begins with, or that its adapter goes on."""
         name, revision = model_folder(self._settings.name), self._revision
         if self.own:
             # A folder that holds a model may be the base in a new place. Its signature will tell.
             if not (Path(name) / "config.json").is_file():
                 name, revision = self.own[0].base, self.own[0].revision
-        elif self._saved:
-            name, revision = str(self._saved), None
         elif self.start and not self._settings.adapter:
             name, revision = self.start[1].base, revision or self.start[1].revision
         return Pretrained(name, revision, self._spec.run.trust)
+
+    @cached_property
+    def base(self) -> Pretrained:
+        """What gives the model its shape. A run with all weights of its own no longer needs its origin."""
+        if self._saved and not self.own:
+            return Pretrained(str(self._saved), None, self._spec.run.trust)
+        return self.origin
 
     def fill_defaults(self) -> None:
         settings = self._settings
@@ -110,18 +116,19 @@ class Blueprint:
             load_weights(adapted, self.start[2], self.start[1].token_ids)
             assembly.flatten_into(model, adapted, merged=True)
         model = self._assembled(model)
-        if self.adapter and not self.own and self.start:
+        if self.adapter and self.start:
             load_weights(model, self.start[2], self.start[1].token_ids)
         return model
 
     def original(self, dtype: torch.dtype | None = None) -> Any:
         """The base as transformers loads it, with room for new tokens."""
-        if self._settings.pretrained or (self._saved and not self.own):
-            model = self.base.load(dtype or self._dtype, allows_pickle=self.base.name != str(self._saved))
+        if self._settings.pretrained:
+            is_a_runs = (Path(self.origin.name).parent / "spec.yaml").exists()
+            model = self.origin.load(dtype or self._dtype, allows_pickle=not is_a_runs)
         else:
             with torch.random.fork_rng([]):
                 torch.manual_seed(torch_seed(self._spec.train.seed, Stream.INIT, 1))
-                model = self.base.random(self._dtype).to(dtype or self._dtype)
+                model = self.origin.random(self._dtype).to(dtype or self._dtype)
         if self.adapter and dtype is None:
             self._require_own_base(assembly.signature(model))
         assembly.grow_vocabulary(model, self.vocabulary_size)
@@ -156,13 +163,20 @@ class Blueprint:
         load_weights(model, weights, adapter.token_ids)
         return model
 
+    @cached_property
+    def _quantizer(self) -> torch.device:
+        """Any GPU that is there does it sooner, to the same bits."""
+        place = choose_device("cpu" if self._spec.run.device == "cpu" else "auto").place
+        return place if place.type == "cuda" else torch.device("cpu")
+
     @property
     def _dtype(self) -> torch.dtype:
         return self.base.dtype if self._settings.lora else torch.float32
 
     def _assembled(self, model: Any, adapter: Adapter | None = None) -> Any:
         assembly.grow_vocabulary(model, self.vocabulary_size)
-        assembly.assemble(model, adapter or self.adapter, self._settings.quantize == "nf4", self._dtype)
+        quantize_on = self._quantizer if self._settings.quantize == "nf4" else None
+        assembly.assemble(model, adapter or self.adapter, quantize_on, self._dtype)
         return model
 
     def _require_own_base(self, signature: str) -> None:

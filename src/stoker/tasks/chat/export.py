@@ -22,7 +22,7 @@ from stoker.tasks.chat.pretrained import Pretrained, quiet
 from stoker.tasks.chat.samples import ChatSamples
 from stoker.tasks.chat.spec import ChatSpec
 from stoker.tasks.chat.template import Template
-from stoker.tasks.protocol import Export
+from stoker.tasks.protocol import Earlier, Export
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 COMPARED_SAMPLES, COMPARED_TOKENS = 6, 32
@@ -36,15 +36,13 @@ class Exporter:
     """Compares on the CPU, where both models have room."""
 
     def __init__(
-        self, spec: ChatSpec, blueprint: Blueprint, template: Template, saved: Path, job: Export
+        self, spec: ChatSpec, blueprint: Blueprint, template: Template, earlier: Earlier, job: Export
     ) -> None:
-        self._spec, self._blueprint, self._template, self._saved, self._job = (
-            spec,
-            blueprint,
-            template,
-            saved,
-            job,
-        )
+        assert earlier.model
+        self._spec, self._blueprint, self._template, self._job = spec, blueprint, template, job
+        self._saved, self._base_dtype = earlier.model, earlier.digests.get("dtype")
+        if job.out.resolve() in [Path(name) for name in (blueprint.base.name, spec.model.adapter) if name]:
+            raise InputError(f"{job.out} is the model that the run started from. Choose another --out.")
         is_small = sum(weight.numel() for weight in blueprint.empty.parameters()) <= MOST_WEIGHTS_IN_FP32
         self._device = choose_device("cpu", "fp32" if is_small else "bf16")
         if isinstance(job.samples, ChatSamples):
@@ -75,10 +73,15 @@ class Exporter:
         assembly.flatten_into(base, model, merged=False)
         with quiet(), warnings.catch_warnings(action="ignore"):
             loaded = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
-        return self._compared(model, loaded, "PEFT", "f32")
+        result = self._compared(model, loaded, "PEFT", "f32")
+        if self._blueprint.vocabulary_size > self._blueprint.base.text.vocab_size:
+            result["verdict"] += (
+                ". It has new tokens: load it with AutoPeftModelForCausalLM, which makes room"
+            )
+        return result
 
     def _merged(self, model: Any, dtype: str) -> dict[str, Any]:
-        own = next(name for name, kind in DTYPES.items() if kind == self._blueprint.base.dtype)
+        own = next((name for name, kind in DTYPES.items() if str(kind) == self._base_dtype), "f32")
         if (dtype := dtype or own) not in DTYPES:
             raise InputError(f"A merged model's --dtype is one of {', '.join(DTYPES)}, not {dtype}.")
         folder, empty = self._job.draft, copy.deepcopy(self._blueprint.empty).to(DTYPES[dtype])

@@ -37,7 +37,9 @@ def is_fast(config: Any) -> bool:
 
 def install(model: Any) -> None:
     """The layers are still called as modules, so they can be sharded and recomputed."""
-    config = model.config
+    config, table = model.config, model.model.embed_tokens
+    # The head's gradient is dense, and the few rows of the embedding's are then added to it in place.
+    table.sparse = table.weight is model.lm_head.weight
     for number, layer in enumerate(model.model.layers):
         attention = layer.self_attn
         own = config.sliding_window if config.model_type == "mistral" else None
@@ -75,7 +77,7 @@ def _run_layer(layer: Any, number: int, rule: Rule, states: Tensor, shared: _Pas
         layer.pre_feedforward_layernorm if norms_outputs else layer.post_attention_layernorm, states
     )
     gate, up = project(normed, (mlp.gate_proj, mlp.up_proj))
-    (change,) = project(mlp.act_fn(gate) * up, (mlp.down_proj,))
+    (change,) = project(_Gated.apply(gate, up, mlp.act_fn), (mlp.down_proj,))
     return states + (_normalize(layer.post_feedforward_layernorm, change) if norms_outputs else change)
 
 
@@ -89,6 +91,23 @@ def _normalize(norm: Any, states: Tensor) -> Tensor:
     if states.is_cpu:
         return _RMSNorm.apply(states, weight.float(), eps)
     return rms_norm(states, weight.shape, weight.to(states.dtype), eps)
+
+
+class _Gated(torch.autograd.Function):
+    """Computes the activation again in the backward pass, which spares the largest kind of tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return activation(gate) * up
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        with torch.enable_grad():
+            opened = ctx.activation(gate := gate.detach().requires_grad_())
+        return *torch.autograd.grad(opened, gate, gradient * up), gradient * opened, None
 
 
 class _RMSNorm(torch.autograd.Function):

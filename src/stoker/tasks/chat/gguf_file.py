@@ -1,5 +1,6 @@
 """Writes a model of the fast path's families, with its adapter merged, as llama.cpp reads it."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def write(path: Path, model: Any, empty: Any, template: Template, dtype: str) ->
         )
     architecture, (kind, file_type) = ARCHITECTURES.get(config.model_type, config.model_type), TYPES[dtype]
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    # The system's temporary folder is often memory. The writer closes this.
+    writer.temp_file = tempfile.SpooledTemporaryFile(1, dir=str(path.parent))  # noqa: SIM115
     try:
         writer.add_name(path.stem.removeprefix("wide-"))
         writer.add_file_type(file_type)

@@ -85,5 +85,5 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         of_states, *of_weights = ctx.saved_tensors
         # In fp32: fp16 could not hold the loss scale, and bf16 would round the factor.
-        scaled = [None if gradient is None else gradient * factor for gradient in of_weights]
+        scaled = [None if gradient is None else gradient.mul_(factor) for gradient in of_weights]
         return of_states.float().mul(factor).to(of_states.dtype), *scaled, None, None, None

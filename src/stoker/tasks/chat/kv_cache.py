@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from stoker.tasks.chat.attention import PackedAttention, Rule
+from stoker.tasks.chat.attention import PackedAttention, Rule, fused_attention
 from stoker.tasks.chat.packing import Packing
 
 GROWTH = 128  # positions
@@ -58,9 +57,7 @@ class KeyValueCache:
         # The heads that share a key head take the place of positions.
         grouped, allowed = queries.view(*keys.shape[:2], -1, keys.shape[3]), self._allowed[..., first:]
         if rule.cap is None:
-            return scaled_dot_product_attention(grouped, keys, values, allowed, scale=rule.scale).flatten(
-                1, 2
-            )
+            return fused_attention(grouped, keys, values, allowed, scale=rule.scale).flatten(1, 2)
         scores = (grouped.float() @ keys.float().mT).mul_(rule.scale / rule.cap).tanh_().mul_(rule.cap)
         weights = scores.masked_fill_(~allowed, -torch.inf).softmax(-1)
         return (weights @ values.float()).to(values.dtype).flatten(1, 2)

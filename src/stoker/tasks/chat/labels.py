@@ -61,8 +61,10 @@ class Labeller:
         """One passage, unless the template rewrites earlier turns, as those that drop reasoning do."""
         template = self._template
         if conversation.text is not None:
+            text = template.opened(conversation.text).removeprefix(template.start)
+            is_closed = text.rstrip().endswith(tuple(template.stops))
             end = template.tokenizer.eos_token or template.stops[0]
-            return [[Turn("", template.start, conversation.text.removesuffix(end) + end)]]
+            return [[Turn("", template.start, text.rstrip() if is_closed else text + end)]]
         passages: list[list[Turn]] = []
         so_far = ""
         for number in trained_turns(conversation.messages):
@@ -96,9 +98,7 @@ class Labeller:
     def _review(self, conversation: Conversation, passages: list[list[Turn]]) -> None:
         messages, counts = conversation.messages, self.counts
         counts["rewritten"] += len(passages) > 1
-        counts["tools_as_text"] += not self._template.takes_tools and bool(
-            conversation.tools or any(message.get("tool_calls") for message in messages)
-        )
+        counts.update(f"{kind}_as_text" for kind in self._template.lacks(messages, conversation.tools))
         counts["stops_in_text"] += any(
             stop in one["content"] for one in messages for stop in self._template.stops
         )

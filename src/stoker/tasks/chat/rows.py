@@ -268,26 +268,27 @@ def _call(call: Any) -> dict[str, Any]:
     function = _function(call, "a tool call")
     arguments = _decoded(function.get("arguments") or {}, "a tool call's arguments", dict)
     return {
-        "id": call.get("id"),
+        "id": call.get("id") or None,
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
     }
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Some templates need each result to name its call. Mistral's take ids of nine characters."""
-    waiting: list[dict[str, Any]] = []
+    """Numbers the calls anew, since no model can learn a random id. Mistral's take nine characters."""
+    waiting: list[tuple[Any, dict[str, Any]]] = []
     numbers = count(1)
     for message in messages:
         if calls := message.get("tool_calls"):
-            waiting = list(calls)
+            waiting = [(call["id"], call) for call in calls]
             for call in calls:
-                call["id"] = call["id"] or f"call{next(numbers):05d}"
+                call["id"] = f"call{next(numbers):05d}"
         elif message["role"] == "tool" and waiting:
-            call = next((one for one in waiting if one["id"] == message.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            message.setdefault("tool_call_id", call["id"])
-            message.setdefault("name", call["function"]["name"])
+            given = [id for id, _ in waiting]
+            _, call = waiting.pop(
+                given.index(message["tool_call_id"]) if message.get("tool_call_id", "") in given else 0
+            )
+            message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
     return messages
 
 

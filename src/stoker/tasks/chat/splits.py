@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby, islice, pairwise
 
 import numpy as np
 import xxhash
@@ -33,11 +33,11 @@ def open_records(source: Source, role: str, data: ChatData, needs_answer: bool =
     return Records(source, role, lambda names: format_of(names, data.columns, needs_answer) is not None)
 
 
-def is_raw(sources: list[Records], data: ChatData) -> bool:
-    """Whether each source begins with text that was not written for a chat template."""
+def first_rows(sources: list[Records], data: ChatData) -> list[Conversation]:
     rows = ((row for _, row in conversations(records, data.columns)) for records in sources)
-    firsts = [next((row for row in own if isinstance(row, Conversation)), None) for own in rows]
-    return all(row and row.is_raw for row in firsts)
+    return [
+        first for own in rows for first in islice((row for row in own if isinstance(row, Conversation)), 1)
+    ]
 
 
 class SplitReader:
@@ -52,6 +52,7 @@ class SplitReader:
     def read_training(self, sources: list[Records]) -> ChatSamples:
         """Also holds out validation samples if the spec names none."""
         whole = ChatSamples(self._read(sources, self._spec.data.train), self._packs)
+        self._template.lacking = {kind for kind in ("tools", "system") if self._counts[f"{kind}_as_text"]}
         return self._hold_out(whole) if self._spec.data.val is None and len(whole) else whole
 
     def read_scored(self, role: str) -> None:
@@ -122,6 +123,12 @@ class SplitReader:
             "tools_as_text",
             "row",
             "The template has no tools, so in {count} they are written as text.",
+        )
+        tell(
+            notes,
+            "system_as_text",
+            "row",
+            "The template has no system prompt, so in {count} it opens the question.",
         )
         tell(
             warnings,

@@ -18,7 +18,7 @@ from stoker.tasks.chat.paths import path_for
 from stoker.tasks.chat.predictor import ChatPredictor
 from stoker.tasks.chat.sampling import Answers
 from stoker.tasks.chat.spec import ChatSpec
-from stoker.tasks.chat.splits import SplitReader, is_raw, open_records
+from stoker.tasks.chat.splits import SplitReader, first_rows, open_records
 from stoker.tasks.chat.template import Template
 from stoker.tasks.protocol import Data, Export, Metrics, Predictor, Task
 
@@ -62,7 +62,7 @@ class Chat(Task):
         else:
             today = datetime.fromisoformat(self._day)
             self._template = vocabulary.first_template(
-                spec, blueprint, lambda: is_raw(sources, spec.data), today
+                spec, blueprint, lambda: first_rows(sources, spec.data), today
             )
             blueprint.vocabulary_size = len(self._template.tokenizer)
         self.revision = blueprint.base.revision
@@ -79,7 +79,7 @@ class Chat(Task):
         reader.tell_what_changed()
         data = reader.data
         data.splits = {"train": train} | data.splits
-        data.digests = {"day": self._day, "revision": self.revision or ""}
+        data.digests = {"day": self._day, "revision": self.revision or "", "dtype": str(blueprint.base.dtype)}
         data.notes.insert(0, self._described())
         width = blueprint.empty.get_input_embeddings().weight.shape[1]
         defaults.fill_optimization(spec, width, round(sum(size * weight for size, weight in train.sources())))
@@ -149,18 +149,15 @@ class Chat(Task):
 
     def load_model(self, folder: Path) -> nn.Module:
         _ = self._template  # settles the vocabulary's size
-        return self._blueprint.load(folder)
+        return self._blueprint.load(folder).requires_grad_(False)
 
     def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor:
-        assert self.earlier.model
-        self.tune(model.requires_grad_(False).eval(), device)
         template = self._template.for_today()
-        return ChatPredictor(model, template, self.spec, self._blueprint.base.context, device)
+        return ChatPredictor(model.eval(), template, self.spec, self._blueprint.base.context, device)
 
     def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
         exporter = import_extra("stoker.tasks.chat.export", "chat").Exporter
-        assert self.earlier.model
-        return exporter(self.spec, self._blueprint, self._template, self.earlier.model, job).run(model)
+        return exporter(self.spec, self._blueprint, self._template, self.earlier, job).run(model)
 
     def _reader(self) -> SplitReader:
         base = self._blueprint.base

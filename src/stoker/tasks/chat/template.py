@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.errors import InputError
+from stoker.tasks.chat import preambles
 from stoker.tasks.chat.rows import BadRow, Conversation, Message
 
 Tools = list[dict[str, Any]] | None
@@ -16,10 +17,6 @@ Tools = list[dict[str, Any]] | None
 # Words that stand for messages, to learn what a template puts around them.
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP, TOOL, ARGUMENT, RESULT = (f"Probe{letter}x7" for letter in "SQAFTGR")
 CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-TOOLS_NOTE = (
-    "You may call these functions. To do so, write a JSON object with its name and arguments "
-    "between <tool_call> and </tool_call>."
-)
 
 
 class Frame(NamedTuple):
@@ -38,7 +35,7 @@ def said(role: str, content: str) -> Message:
 
 
 class Template:
-    """What the tokenizer's template cannot express, such as tools or a system prompt, goes into the text.
+    """What the tokenizer's template cannot express, such as tools or a system prompt, a preamble rewrites.
 
     `model_stops` end the model's own generation. `today` fixes the date for templates that tell it.
     """
@@ -46,11 +43,13 @@ class Template:
     def __init__(self, tokenizer: Any, model_stops: Collection[int], today: datetime | None = None) -> None:
         self.tokenizer = tokenizer
         self._today = today
+        self.start: str = tokenizer.bos_token if adds_bos(tokenizer) else ""
+        self.lacking: set[str] = set()  # in the training data, so that the saved template must make up for it
         self.marks = {
             id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
         }
         self._in_parts = self._has_text_arguments = False
-        self.takes_system = self.takes_tools = True
+        self._takes_system = self._takes_tools = True
         exchange = [said("user", QUESTION), said("assistant", ANSWER)]
         self._in_parts = not self._shows(exchange, None, QUESTION, ANSWER)
         if not self._shows(exchange, None, QUESTION, ANSWER):
@@ -58,8 +57,8 @@ class Template:
                 f"The chat template does not render a question and its answer{self._complaint(exchange)}. "
                 "Mend it, or set data.template=plain."
             )
-        self.takes_system = self._shows([said("system", SYSTEM), *exchange], None, SYSTEM)
-        self.takes_tools = self._find_how_tools_are_taken()
+        self._takes_system = self._shows([said("system", SYSTEM), *exchange], None, SYSTEM)
+        self._takes_tools = self._find_how_tools_are_taken()
 
         whole, prompt = self.render(exchange, None), self.render(exchange[:1], None, opens_answer=True)
         # Reasoning models open their answer with a mark that the template leaves out of finished ones.
@@ -83,7 +82,6 @@ class Template:
         )
         self.stop_ids: list[int] = [self.stop_id, *sorted(own - {self.stop_id})]
         self.stops: list[str] = [tokenizer.decode([id]) for id in self.stop_ids]
-        self.start = tokenizer.bos_token if adds_bos(tokenizer) else ""
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """The template has written any special tokens already."""
@@ -95,19 +93,15 @@ class Template:
 
     def render(self, messages: list[Message], tools: Tools, opens_answer: bool = False) -> str:
         messages = [{key: value for key, value in one.items() if key != "weight"} for one in messages]
-        if not self.takes_tools:
-            messages, tools = _tools_as_text(messages, tools), None
-        if not self.takes_system:
-            messages = _system_as_text(messages)
         if self._has_text_arguments:
             messages = [_arguments_as_text(message) for message in messages]
-        if self._in_parts:
-            messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
         try:
-            source = self.tokenizer.get_chat_template(tools=tools)
+            source = self._preamble(self.lacks(messages, tools)) + self.tokenizer.get_chat_template(
+                tools=tools
+            )
             if (today := self._today) and "strftime_now" in source:
                 source = CLOCK.sub(lambda call: _json(today.strftime(call[2])), source)
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
                 add_generation_prompt=opens_answer,
@@ -117,9 +111,22 @@ class Template:
         except Exception as error:  # a template can fail in any way that Python can
             raise BadRow(f"the chat template refuses it: {str(error)[:200].rstrip('.')}") from None
 
+        # Text that another tool has rendered may bring its own.
+        return text.removeprefix(self.start) if text.startswith(self.start * 2) else text
+
+    def lacks(self, messages: list[Message], tools: Tools) -> set[str]:
+        """What a preamble must write as text for this conversation."""
+        has_tools = tools or any(one["role"] == "tool" or one.get("tool_calls") for one in messages)
+        lacking = {"tools"} if has_tools and not self._takes_tools else set()
+        has_system = (tools and lacking) or any(one["role"] == "system" for one in messages)
+        return lacking | ({"system"} if has_system and not self._takes_system else set())
+
+    def opened(self, text: str) -> str:
+        return self.start + text.removeprefix(self.start)
+
     def prompt(self, conversation: Conversation) -> str:
         if conversation.text is not None:
-            return self.start + conversation.text
+            return self.opened(conversation.text)
         return self.render(conversation.messages, conversation.tools, opens_answer=True)
 
     def turn(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
@@ -145,7 +152,7 @@ class Template:
             raise BadRow("the chat template does not show its answer", "Mend the row, or set data.template")
         body, stop, rest = answer.rpartition(self.stops[0])
         if stop and not any(map(str.isalnum, self._without_marks(rest))):
-            return prompt, body + stop
+            return prompt, body.removesuffix(stop) + stop
         is_closed = answer.rstrip().endswith(tuple(self.stops))
         return prompt, answer.rstrip() if is_closed else answer + self.stops[0]
 
@@ -185,13 +192,24 @@ class Template:
         return template
 
     def save(self, folder: Path) -> None:
+        tokenizer, own = copy.copy(self.tokenizer), self.tokenizer.chat_template
+        preamble = self._preamble(self.lacking) if self.lacking else ""
+        is_one = isinstance(own, str)
+        tokenizer.chat_template = preamble + own if is_one else {name: preamble + own[name] for name in own}
         # Several templates would otherwise go into a folder of their own.
-        self.tokenizer.save_pretrained(folder, save_jinja_files=isinstance(self.tokenizer.chat_template, str))
+        tokenizer.save_pretrained(folder, save_jinja_files=is_one)
 
     def marks_in_use(self) -> list[str]:
         exchanges = [said("system", SYSTEM), said("user", QUESTION), said("assistant", ANSWER)]
         text = self.render(exchanges, None) + self._try(lambda: self.render(*_tool_probe())) + self.stops[0]
         return [self.marks[id] for id in dict.fromkeys(self.encode([text])[0]) if id in self.marks]
+
+    def _preamble(self, lacking: Collection[str]) -> str:
+        return (
+            preambles.TOOLS * ("tools" in lacking)
+            + preambles.SYSTEM * ("system" in lacking)
+            + preambles.PARTS * self._in_parts
+        )
 
     def _without_marks(self, text: str) -> str:
         if not text.strip():
@@ -276,35 +294,3 @@ def _arguments_as_text(message: Message) -> Message:
         for call in message.get("tool_calls", [])
     ]
     return message | {"tool_calls": calls} if calls else message
-
-
-def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
-    result: list[Message] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if calls := message.get("tool_calls"):
-            lines = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            result.append(rest | {"content": "\n".join(filter(None, [message["content"], *lines]))})
-        elif message["role"] != "tool":
-            result.append(message)
-        else:
-            earlier = f"{result.pop()['content']}\n" if before and before["role"] == "tool" else ""
-            result.append(said("user", f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"))
-    if tools:
-        own = [result.pop(0)["content"], ""] if result[0]["role"] == "system" else []
-        listing = [_json(tool["function"]) for tool in tools]
-        result.insert(0, said("system", "\n".join([*own, TOOLS_NOTE, *listing])))
-    return result
-
-
-def _system_as_text(messages: list[Message]) -> list[Message]:
-    result, waiting = [], ""
-    for message in messages:
-        if message["role"] == "system":
-            waiting += f"{message['content']}\n\n"
-        elif message["role"] == "user":
-            result.append(message | {"content": waiting + message["content"]})
-            waiting = ""
-        else:
-            result.append(message)
-    return result

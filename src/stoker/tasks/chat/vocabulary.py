@@ -13,6 +13,7 @@ from stoker.media.tables import text_lines
 from stoker.tasks.chat.blueprint import Blueprint
 from stoker.tasks.chat.builtin_templates import builtin_template
 from stoker.tasks.chat.pretrained import load_tokenizer, model_folder
+from stoker.tasks.chat.rows import Conversation
 from stoker.tasks.chat.spec import TEMPLATES, ChatSpec
 from stoker.tasks.chat.template import Template, unknown_marks
 
@@ -25,7 +26,7 @@ def stop_ids(generation_config: Any) -> list[int]:
 
 
 def first_template(
-    spec: ChatSpec, blueprint: Blueprint, is_raw: Callable[[], bool], today: datetime
+    spec: ChatSpec, blueprint: Blueprint, first_rows: Callable[[], list[Conversation]], today: datetime
 ) -> Template:
     """For a run that has no model of its own yet. Fills in `data.template` and `model.train_tokens`."""
     settings, base, start = spec.model, blueprint.base, blueprint.start
@@ -36,7 +37,7 @@ def first_template(
         source, revision = str(start[0]), None
     tokenizer = load_tokenizer(source, revision, spec.run.trust)
     if spec.data.template is None:
-        spec.data.template = "none" if is_raw() else "model" if tokenizer.chat_template else "plain"
+        spec.data.template = _usual_template(first_rows(), bool(tokenizer.chat_template))
     tokenizer.add_tokens(settings.new_tokens)
     marks = _set_template(tokenizer, spec.data.template, source)
 
@@ -72,7 +73,7 @@ def require_same_template(spec: ChatSpec, template: Template) -> None:
     if (
         name not in TEMPLATES
         and Path(name).is_file()
-        and _read(Path(name)) != template.tokenizer.chat_template
+        and not template.tokenizer.chat_template.endswith(_read(Path(name)))
     ):
         raise InputError(f"{name} is not the template that the run began with. Restore it, or pass --fresh.")
 
@@ -86,6 +87,14 @@ def generation_config(base_config: Any, template: Template) -> Any:
     if not config.do_sample:  # transformers refuses to save settings that would have no effect
         config.temperature = config.top_p = config.top_k = None
     return config
+
+
+def _usual_template(rows: list[Conversation], has_own: bool) -> str:
+    """Plain text never meets the template, so it is no reason to take a model's own away."""
+    is_text = all(row.text is not None for row in rows)
+    if all(row.is_raw for row in rows) and not (is_text and has_own):
+        return "none"
+    return "model" if has_own else "plain"
 
 
 def _set_template(tokenizer: Any, name: str, source: str) -> list[str]:

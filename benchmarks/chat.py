@@ -1,0 +1,193 @@
+"""Runs stoker and TRL's SFTTrainer side by side, each as a whole command, and prints a Markdown table.
+
+Both see the same rows in the same order, validate before and after one epoch, and save the model and the
+optimizer. Every stoker run starts with an empty token cache. The model is downloaded beforehand.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import SubprocessError
+from typing import NamedTuple
+
+import yaml
+from measure import measure
+from runs import STOKER, print_table, summary
+from transformers import AutoTokenizer
+
+from stoker.engine.order import SampleOrder
+
+PEER = [sys.executable, str(Path(__file__).with_name("trl_sft.py"))]
+MAX_LENGTH, BATCH = 2048, 8
+SIZES = {"dolly": (184, 40), "c3": (64, 24)}
+METHODS = {
+    "LoRA": ["train.lr=2e-4"],
+    "QLoRA": ["train.lr=2e-4", "model.quantize=nf4"],
+    "full": ["train.lr=5e-5", "model.lora=none"],
+}
+TRIAL_STEPS = 3
+START = {
+    "weights": "bf16",
+    "adapters": "bf16",
+    "autocast": False,
+    "attention": "sdpa",
+    "loss": "chunked_nll",
+    "rows": 1,
+    "padding_free": False,
+    "recompute": False,
+    "environment": {"THP_MEM_ALLOC_ENABLE": "1"},
+}
+KEPT_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+CHANGES = [
+    {"environment": KEPT_HEAP | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8192"}},
+    {"autocast": True},
+    {"attention": "eager"},
+    {"loss": "nll"},
+    {"rows": 2, "padding_free": True},
+]
+
+
+class Result(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    figures: dict
+
+
+def dolly(data: Path) -> list[list[tuple[str, str]]]:
+    files = (
+        (data / f"chat/{name}.jsonl").read_text(encoding="utf-8").split("\n") for name in ("train", "val")
+    )
+    return [
+        [
+            (f"{row['instruction']}\n\n{row['context']}".strip(), row["response"])
+            for row in map(json.loads, lines[:-1])
+        ]
+        for lines in files
+    ]
+
+
+def c3(data: Path) -> list[list[tuple[str, str]]]:
+    """A passage, a question and its options; the answer is a letter. No passage is in both parts."""
+    files = sorted((data / "chat/c3").glob("*.json"))
+    passages = [passage for file in files for passage in json.loads(file.read_text(encoding="utf-8"))]
+    random.Random(0).shuffle(passages)
+    return [
+        [
+            (
+                "\n".join([*lines, asked["question"], *map("{}. {}".format, "ABCD", asked["choice"])]),
+                "ABCD"[asked["choice"].index(asked["answer"])],
+            )
+            for lines, questions, _ in part
+            for asked in questions
+        ]
+        for part in (passages[30:], passages[:30])
+    ]
+
+
+def write_rows(path: Path, pairs: list[tuple[str, str]]) -> Path:
+    rows = (
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in pairs
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_set(name: str, data: Path, model: str, folder: Path) -> list[str]:
+    """Only rows that fit: the two would cut others differently."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    train, val = (
+        [pair for pair in pairs if len(tokenizer.encode("".join(pair), verbose=False)) < MAX_LENGTH - 64][
+            :count
+        ]
+        for pairs, count in zip({"dolly": dolly, "c3": c3}[name](data), SIZES[name], strict=True)
+    )
+    order = SampleOrder([(len(train), 1.0)], BATCH, seed=0)
+    steps = range(1, order.steps_per_epoch + 1)
+    write_rows(folder / "ordered.jsonl", [train[index] for step in steps for index in order.indices(step)])
+    return [
+        f"data.train={write_rows(folder / 'train.jsonl', train)}",
+        f"data.val={write_rows(folder / 'val.jsonl', val)}",
+    ]
+
+
+def run_stoker(keys: list[str]) -> tuple[Result, dict]:
+    """Also returns the spec for the peer."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder) / "run"
+        command = [*STOKER, "train", "chat", *keys, f"run.dir={run}"]
+        seconds, peak, _ = measure(command, Path(folder), {"STOKER_CACHE": f"{folder}/cache"})
+        spec = yaml.safe_load((run / "spec.yaml").read_text())
+        spec["data"]["train"] = str(Path(spec["data"]["train"]).with_name("ordered.jsonl"))
+        return Result(seconds, peak, summary(run)), spec
+
+
+def run_peer(spec: dict, switches: dict) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*PEER, json.dumps(spec), json.dumps(switches)]
+        seconds, peak, output = measure(command, Path(folder), switches["environment"])
+    result = Result(seconds, peak, json.loads(output.splitlines()[-1]))
+    print(f"TRL with {switches}: {result}", file=sys.stderr)
+    return result
+
+
+def tune_peer(spec: dict, start: dict, changes: list[dict]) -> dict:
+    """Keeps each change that makes a step faster."""
+    best, least = start, float("inf")
+    for change in [{}, *changes]:
+        try:
+            seconds = run_peer(spec, best | change | {"trial_steps": TRIAL_STEPS}).figures["step_seconds"]
+        except SubprocessError as error:  # such as a lack of memory
+            print(f"TRL fails with {change}: {str(error)[-300:]}", file=sys.stderr)
+            continue
+        if seconds < least:
+            best, least = best | change, seconds
+    return best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("STOKER_TEST_DATA"), help="holds chat/")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--sets", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    args = parser.parse_args()
+    if args.data is None:
+        parser.error("give --data, or set STOKER_TEST_DATA")
+    common = [f"model.name={args.model}", f"data.max_length={MAX_LENGTH}", f"train.batch_size={BATCH}"]
+    common += ["train.epochs=1", "train.schedule=constant", "train.warmup=0", "run.processes=1"]
+    rows, tuned = [], None
+    for name in args.sets:
+        with tempfile.TemporaryDirectory() as folder:
+            keys = common + write_set(name, args.data.resolve(), args.model, Path(folder))
+            if tuned is None:
+                tuned = tune_peer(run_stoker([*keys, "data.limit=2"])[1], START, CHANGES)
+            for method in args.methods:
+                own, spec = run_stoker(keys + METHODS[method])
+                best = own.figures["best"]
+                print(
+                    f"stoker, {name}, {method}: {own.seconds, own.peak_bytes, best}",
+                    file=sys.stderr,
+                )
+                # With all weights in bf16, small updates are rounded away. That is faster, and may be worse.
+                for masters in (False, True) if method == "full" else (False,):
+                    peer = run_peer(spec, tuned | {"weights": "fp32", "autocast": True} if masters else tuned)
+                    assert peer.figures["tokens"] == best["tokens"]
+                    rows.append(
+                        [
+                            name,
+                            method + ", TRL in fp32 with autocast" * masters,
+                            f"{peer.seconds:.0f} s, {peer.peak_bytes / 1e9:.1f} GB, {peer.figures['loss']:.4f}",
+                            f"{own.seconds:.0f} s, {own.peak_bytes / 1e9:.1f} GB, {best['loss']:.4f}",
+                            f"{peer.seconds / own.seconds:.2f}",
+                        ]
+                    )
+    print(f"TRL's switches: {tuned}\n")
+    print_table(["data", "method", "TRL: time, memory, loss", "stoker", "speed ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
