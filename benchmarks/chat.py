@@ -168,10 +168,7 @@ def main() -> None:
             for method in args.methods:
                 own, spec = run_stoker(keys + METHODS[method])
                 best = own.figures["best"]
-                print(
-                    f"stoker, {name}, {method}: {own.seconds, own.peak_bytes, best}",
-                    file=sys.stderr,
-                )
+                print("stoker", name, method, own.seconds, own.peak_bytes, best, file=sys.stderr)
                 # With all weights in bf16, small updates are rounded away. That is faster, and may be worse.
                 for masters in (False, True) if method == "full" else (False,):
                     peer = run_peer(spec, tuned | {"weights": "fp32", "autocast": True} if masters else tuned)

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import torch
+from chat_helpers import TINY_CHAT, write_model, write_rows
 from helpers import (
     STOKER,
     TINY_VIT,
@@ -116,3 +117,28 @@ def test_two_ranks_over_nccl_equal_one(keys, layout):
                 stack.callback(rank.kill)
             assert [rank.wait(120) for rank in ranks] == [status] * 2
     assert losses("run") == pytest.approx(losses(one), abs=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "setting", ["model.quantize=nf4", "model.lora=none", "train.optimizer=paged_adamw_8bit"]
+)
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt2"])
+def test_chat_follows_the_cpu_and_resumes_there(kind, setting, precision, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    data = {"data.train": write_rows("train.jsonl", 12), "data.val": write_rows("val.jsonl", 4, seed=1)}
+    keys = TINY_CHAT | data | {"model.name": write_model("base", kind), "train.steps": 12, "train.lr": 1e-6}
+    cpu = stoker.train("chat", keys, setting, "run.dir=cpu")
+    on_gpu = {
+        "run.device": "cuda",
+        "run.processes": 1,
+        "run.precision": precision,
+        "run.checkpoint_every": 10,
+    }
+    with crash_at(12):
+        stoker.train("chat", keys, setting, on_gpu, "run.dir=run")
+    run = stoker.train("chat", keys, setting, "run.dir=run")
+    assert losses(run) == pytest.approx(losses(cpu), rel=1e-4 if precision == "fp32" else 0.02)
+    assert stoker.load(run, "run.device=cuda")("apple", max_new_tokens=4) == stoker.load(
+        cpu, "run.device=cpu"
+    )("apple", max_new_tokens=4)
