@@ -148,6 +148,10 @@ def tune_peer(spec: dict, start: dict, changes: list[dict]) -> dict:
     return best
 
 
+def cell(result: Result, loss: float) -> str:
+    return f"{result.seconds:.0f} s, {result.peak_bytes / 1e9:.1f} GB, {loss:.4f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("STOKER_TEST_DATA"), help="holds chat/")
@@ -177,8 +181,8 @@ def main() -> None:
                         [
                             name,
                             method + ", TRL in fp32 with autocast" * masters,
-                            f"{peer.seconds:.0f} s, {peer.peak_bytes / 1e9:.1f} GB, {peer.figures['loss']:.4f}",
-                            f"{own.seconds:.0f} s, {own.peak_bytes / 1e9:.1f} GB, {best['loss']:.4f}",
+                            cell(peer, peer.figures["loss"]),
+                            cell(own, best["loss"]),
                             f"{peer.seconds / own.seconds:.2f}",
                         ]
                     )

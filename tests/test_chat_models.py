@@ -31,8 +31,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import stoker
 from stoker.engine.loading import Share, divide, total_size
 from stoker.engine.sharding import shardable
+from stoker.nn import head
 from stoker.nn.nf4 import NF4
-from stoker.tasks.chat import attention, head, kv_cache
+from stoker.tasks.chat import attention, kv_cache
 from stoker.tasks.chat.packing import as_tensors, pack
 from stoker.tasks.chat.paths import path_for
 from stoker.tasks.chat.sampling import Answers

@@ -26,7 +26,8 @@ from helpers import STOKER, assert_same_run, cli, records
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import stoker
-from stoker.tasks.chat import assembly, llama_cpp
+from stoker.nn import assembly
+from stoker.tasks.chat import llama_cpp
 from stoker.tasks.chat.sampling import Answers
 from stoker.tasks.chat.task import Chat
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stoker.media.cache import Cache
-from stoker.media.image_store import ImageFiles, ImageStore
-from stoker.media.images import BadImage, CenterCrop, Shrink, decode
+from stoker.media.encoded import BadFile, Files
+from stoker.media.images import CenterCrop, Shrink, decode
+from stoker.media.store import DecodedStore
 from stoker.nn.augment import OPERATIONS, mix_pair, random_crop
 
 
@@ -64,7 +65,7 @@ def test_exif_rotation_is_applied(fit):
     ids=["empty", "text", "postscript", "truncated", "huge", "range"],
 )
 def test_bad_images_say_why(content, cause):
-    with pytest.raises(BadImage, match=cause):
+    with pytest.raises(BadFile, match=cause):
         decode(content)
 
 
@@ -118,26 +119,26 @@ def files(tmp_path):
 
 
 def store_of(files, side=50, budget_gb=1):
-    return ImageStore(ImageFiles(files), np.arange(len(files)), Shrink(side), Cache(budget_gb))
+    return DecodedStore(Files(files), np.arange(len(files)), Shrink(side), Cache(budget_gb))
 
 
 def test_a_scan_is_reused_until_a_file_changes(files, monkeypatch):
     store_of(files)
     with monkeypatch.context() as patch:
-        patch.delattr(ImageFiles, "read")
-        assert np.array_equal(store_of(files).pixels(3), noise(50, 50, 3))
+        patch.delattr(Files, "read")
+        assert np.array_equal(store_of(files).values(3), noise(50, 50, 3))
     Image.fromarray(noise(50, 50, 99)).save(files[3])
-    assert np.array_equal(store_of(files).pixels(3), noise(50, 50, 99))
+    assert np.array_equal(store_of(files).values(3), noise(50, 50, 99))
 
 
 def test_the_cache_keeps_to_its_budget_and_the_pixels_stay_the_same(files, tmp_path):
     for side in (50, 49, 48, 50):
         store = store_of(files, side, budget_gb=40e-6)
         assert 0 < sum(path.stat().st_size for path in (tmp_path / "cache").rglob("pixels")) <= 40_000
-    assert all(np.array_equal(store.pixels(number), noise(50, 50, number)) for number in range(10))
+    assert all(np.array_equal(store.values(number), noise(50, 50, number)) for number in range(10))
 
 
 def test_a_damaged_cache_is_rebuilt(files, tmp_path):
     store_of(files)
     next((tmp_path / "cache").rglob("pixels")).write_bytes(b"short")
-    assert np.array_equal(store_of(files).pixels(9), noise(50, 50, 9))
+    assert np.array_equal(store_of(files).values(9), noise(50, 50, 9))

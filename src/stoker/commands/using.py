@@ -56,8 +56,6 @@ class TrainedRun:
     def export(self, format: str, out: Path, dtype: str | None, needs_samples: bool) -> dict[str, Any]:
         if format == "onnx" and dtype:
             raise InputError("An ONNX file is written in fp32. Leave out --dtype.")
-        if out.resolve() == Path(self._spec.model.name):
-            raise InputError(f"{out} is the model that the run started from. Choose another --out.")
         try:
             samples = self._validation_samples()
         except InputError as error:

@@ -1,1 +1,1 @@
-"""Images and tables, each read in one place."""
+"""Images, audio and tables, each read in one place."""

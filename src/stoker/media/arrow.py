@@ -7,8 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stoker.errors import DataError, Fault, import_extra
-from stoker.media.image_store import Images, file_stamp
-from stoker.media.images import BadImage, is_clutter, read_file
+from stoker.media.encoded import BadFile, Encoded, file_stamp, is_clutter, read_file
 from stoker.media.tables import listed_path
 from stoker.spec import Source
 
@@ -48,8 +47,8 @@ def table_version(table: Any) -> str:
     return f"{table._fingerprint} {[file_stamp(file['filename']) for file in table.cache_files]}"
 
 
-class ImageColumn(Images):
-    """Cells that hold an image's bytes, its path from `folder`, or the Hub's pair of both."""
+class EncodedColumn(Encoded):
+    """Cells that hold a file's bytes, its path from `folder`, or the Hub's pair of both."""
 
     def __init__(self, table: Any, column: str, name: str, folder: Path) -> None:
         self._table = table.select_columns([column]).with_format("arrow")
@@ -65,12 +64,12 @@ class ImageColumn(Images):
     def read(self, index: int) -> bytes:
         cell = self._cell(index)
         if not cell.is_valid:
-            raise BadImage("the image is missing")
+            raise BadFile("the cell is empty")
         value = cell.as_py()
         if isinstance(value, str):
             return read_file(listed_path(value, self._folder))
         if not isinstance(value, bytes):
-            raise BadImage(f"the cell holds {cell.type}, not an image's bytes or path")
+            raise BadFile(f"the cell holds {cell.type}, not a file's bytes or path")
         return value
 
     def stamp(self, index: int) -> str:

@@ -2,14 +2,13 @@
 
 import io
 import math
-import os
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from stoker.media.encoded import BadFile
 
 # Pillow would also open PostScript, by running it.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
@@ -17,47 +16,10 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .pbm .avif .jp2 .heic .heif".split()  # noqa: SIM905
 )
-MAX_FILE_BYTES = 1 << 30
-
-
-class BadImage(Exception):
-    """Its text is the cause."""
-
-
-def is_clutter(name: str) -> bool:
-    """Left by a file manager, an archiver or a notebook."""
-    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
 def is_image(name: str) -> bool:
     return name[name.rfind(".") :].lower() in SUFFIXES
-
-
-def walk_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Every file below a folder, in a fixed order, through links but not in circles."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    with os.scandir(folder) as listing:
-        entries = sorted(
-            (entry for entry in listing if not is_clutter(entry.name)), key=lambda entry: entry.name
-        )
-    for entry in entries:
-        if entry.is_dir():
-            yield from walk_files(Path(entry.path), ancestors | {real})
-        else:
-            yield entry.path
-
-
-def read_file(path: str | Path) -> bytes:
-    file = Path(path)
-    try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise BadImage(f"the file is larger than {MAX_FILE_BYTES >> 30} GB")
-        if not file.is_file():
-            raise BadImage("not a file")
-        return file.read_bytes()
-    except (OSError, ValueError) as error:
-        raise BadImage(getattr(error, "strerror", str(error)).lower()) from None
 
 
 def decode(content: bytes, least_side: int | None = None) -> Image.Image:
@@ -69,11 +31,11 @@ def decode(content: bytes, least_side: int | None = None) -> Image.Image:
         image.load()
         return to_rgb(image)
     except UnidentifiedImageError:
-        raise BadImage("not an image in a known format" if content else "the file is empty") from None
-    except (BadImage, MemoryError):
+        raise BadFile("not an image in a known format" if content else "the file is empty") from None
+    except (BadFile, MemoryError):
         raise
     except Exception as error:  # each of Pillow's decoders fails with errors of its own
-        raise BadImage(f"the image cannot be decoded: {str(error).rstrip('.')}") from None
+        raise BadFile(f"the image cannot be decoded: {str(error).rstrip('.')}") from None
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -94,11 +56,11 @@ def from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
-        raise BadImage(f"an array of shape {array.shape} is not height x width x channels")
+        raise BadFile(f"an array of shape {array.shape} is not height x width x channels")
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
     if array.dtype != np.uint8:
-        raise BadImage(f"an array of {array.dtype} is neither uint8 nor floats from 0 to 1")
+        raise BadFile(f"an array of {array.dtype} is neither uint8 nor floats from 0 to 1")
     return to_rgb(Image.fromarray(array))
 
 
@@ -106,7 +68,7 @@ def _narrow(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip all values above 255 to white."""
     values, top = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= top:
-        raise BadImage(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
+        raise BadFile(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
     return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from stoker.errors import DataError, Fault
 from stoker.files import checksum
 from stoker.media import arrow, tables
-from stoker.media.images import is_clutter
+from stoker.media.encoded import is_clutter
 from stoker.spec import Source
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -87,11 +87,11 @@ class Adapter:
                 raise InputError(f"The adapter is for another model: {self.base} has no linear layer {name}.")
             layers[name].add_lora(self.rank, self.alpha / self.rank, self.dropout)
 
-    def save(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    def save(self, model: nn.Module, weights: dict[str, Tensor], folder: Path, task: str | None) -> None:
         owners = [name.partition(".token_adapter")[0] for name in weights if ".token_adapter." in name]
         config = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": task,
             "base_model_name_or_path": self.base,
             "revision": self.revision,
             "r": self.rank,

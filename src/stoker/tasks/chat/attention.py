@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import register_flop_formula
 
+from stoker.nn.attention import fused_attention
 from stoker.tasks.chat.packing import MULTIPLE, Packing
 
 TILE = {"cpu": 128, "cuda": 1024, "mps": 512}  # queries
@@ -75,12 +74,6 @@ class PackedAttention:
             bounds += tile
             masks.append(torch.where(allowed, 0.0, -torch.inf).to(dtype))
         return bounds, masks
-
-
-def fused_attention(*inputs: Any, **options: Any) -> Tensor:
-    """Without cuDNN's kernel, which is built anew for each length."""
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(*inputs, **options)
 
 
 def prefers_kernel(tensor: Tensor) -> bool:

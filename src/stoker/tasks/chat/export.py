@@ -1,6 +1,5 @@
 """Writes an adapter, a merged model or a GGUF file, and holds each to the model's own outputs."""
 
-import copy
 import shutil
 import warnings
 from pathlib import Path
@@ -12,13 +11,14 @@ from torch import Tensor
 
 from stoker.errors import InputError, StokerError, import_extra
 from stoker.hardware import choose_device
-from stoker.tasks.chat import assembly, gguf_file, llama_cpp, ollama
-from stoker.tasks.chat.blueprint import Blueprint
+from stoker.nn import assembly
+from stoker.nn.blueprint import Blueprint
+from stoker.nn.pretrained import quiet
+from stoker.tasks.chat import gguf_file, llama_cpp, ollama
 from stoker.tasks.chat.fast import is_fast
 from stoker.tasks.chat.labels import Example
 from stoker.tasks.chat.packing import lay_out
 from stoker.tasks.chat.paths import path_for
-from stoker.tasks.chat.pretrained import Pretrained, quiet
 from stoker.tasks.chat.samples import ChatSamples
 from stoker.tasks.chat.spec import ChatSpec
 from stoker.tasks.chat.template import Template
@@ -41,8 +41,7 @@ class Exporter:
         assert earlier.model
         self._spec, self._blueprint, self._template, self._job = spec, blueprint, template, job
         self._saved, self._base_dtype = earlier.model, earlier.digests.get("dtype")
-        if job.out.resolve() in [Path(name) for name in (blueprint.base.name, spec.model.adapter) if name]:
-            raise InputError(f"{job.out} is the model that the run started from. Choose another --out.")
+        blueprint.require_other_place(job.out)
         is_small = sum(weight.numel() for weight in blueprint.empty.parameters()) <= MOST_WEIGHTS_IN_FP32
         self._device = choose_device("cpu", "fp32" if is_small else "bf16")
         if isinstance(job.samples, ChatSamples):
@@ -84,18 +83,9 @@ class Exporter:
         own = next((name for name, kind in DTYPES.items() if str(kind) == self._base_dtype), "f32")
         if (dtype := dtype or own) not in DTYPES:
             raise InputError(f"A merged model's --dtype is one of {', '.join(DTYPES)}, not {dtype}.")
-        folder, empty = self._job.draft, copy.deepcopy(self._blueprint.empty).to(DTYPES[dtype])
-        weights = {}
-        for name in assembly.untied_names(empty):
-            weight = assembly.weight_of(model, name, merged=True)
-            weights[name] = weight.to(DTYPES[dtype]) if weight.is_floating_point() else weight
-        empty.config.get_text_config().use_cache = True
-        with quiet():
-            empty.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
-        del weights
-        self._template.save(folder)
-        shutil.copyfile(self._saved / "generation_config.json", folder / "generation_config.json")
-        loaded = Pretrained(str(folder), None, self._spec.run.trust).load(self._device.dtype)
+        self._blueprint.save_merged(model, self._job.draft, DTYPES[dtype])
+        self._template.save(self._job.draft)
+        loaded = self._blueprint.open(self._job.draft).load(self._device.dtype)
         return self._compared(model, loaded, "transformers", dtype)
 
     def _gguf(self, model: Any, dtype: str) -> dict[str, Any]:

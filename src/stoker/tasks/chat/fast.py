@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from stoker.nn.head import Head
 from stoker.nn.projections import project
 from stoker.nn.token_rows import head_rows
 from stoker.tasks.chat.attention import PackedAttention, Rule
-from stoker.tasks.chat.head import Head
 from stoker.tasks.chat.kv_cache import KeyValueCache
 from stoker.tasks.chat.packing import as_tensors, pack
 from stoker.tasks.chat.sampling import Answers

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from stoker.errors import InputError, StokerError
-from stoker.tasks.chat import assembly
+from stoker.nn import assembly
 from stoker.tasks.chat.fast import is_fast
 from stoker.tasks.chat.gguf_vocabulary import add_vocabulary
 from stoker.tasks.chat.template import Template

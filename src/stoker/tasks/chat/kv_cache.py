@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.tasks.chat.attention import PackedAttention, Rule, fused_attention
+from stoker.nn.attention import fused_attention
+from stoker.tasks.chat.attention import PackedAttention, Rule
 from stoker.tasks.chat.packing import Packing
 
 GROWTH = 128  # positions

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.tasks.chat.head import likeliest
+from stoker.nn.head import likeliest
 from stoker.tasks.protocol import Metrics
 
 SHORT_ANSWER = 16  # tokens

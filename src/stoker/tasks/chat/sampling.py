@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.tasks.chat.head import likeliest
+from stoker.nn.head import likeliest
 
 
 @dataclass

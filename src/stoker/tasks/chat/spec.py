@@ -7,9 +7,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeInt,
-    PlainSerializer,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
@@ -17,13 +14,11 @@ from stoker.errors import suggest
 from stoker.spec import (
     DataSection,
     ModelName,
-    ModelSection,
-    Section,
-    Share,
     Spec,
     TrainSection,
     absolute_path,
 )
+from stoker.spec_tuning import Lora, LoraOrNone, TunedModel, Words
 
 TEMPLATES = ("model", "plain", "chatml", "firefly", "none")
 COLUMN_ROLES = ("prompt", "input", "response", "system", "history", "messages", "tools", "text")
@@ -35,17 +30,6 @@ def _name_or_file(value: Any) -> Any:
     if not isinstance(path := absolute_path(value), Path) or not (path.suffix or path.is_file()):
         raise ValueError(f"give a Jinja file, or one of {', '.join(TEMPLATES)}")
     return str(path)
-
-
-def _listed(value: Any) -> Any:
-    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
-
-
-def _none_if_off(value: Any) -> Any:
-    return None if value is False or str(value).lower() in ("none", "false") else value
-
-
-Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
 
 
 class ChatData(DataSection):
@@ -63,30 +47,11 @@ class ChatData(DataSection):
         return self
 
 
-class Lora(Section):
-    rank: PositiveInt | None = None
-    alpha: PositiveFloat | None = None
-    dropout: Share = 0.0
-    targets: Annotated[Words, Field(min_length=1)] | None = None
-
-
-class ChatModel(ModelSection):
-    adapter: ModelName | None = None
+class ChatModel(TunedModel):
+    lora: LoraOrNone = Field(default_factory=Lora)
     tokenizer: ModelName | None = None
-    lora: Annotated[
-        Lora | None,
-        BeforeValidator(_none_if_off),
-        PlainSerializer(lambda lora: lora.model_dump(mode="json") if lora else "none"),
-    ] = Field(default_factory=Lora)
-    quantize: Literal["none", "nf4"] = "none"
     new_tokens: Words = Field(default_factory=list)
     train_tokens: Words | None = None
-
-    @model_validator(mode="after")
-    def _quantised_weights_are_frozen(self) -> Self:
-        if self.quantize != "none" and self.lora is None:
-            raise ValueError("4-bit weights cannot be trained: leave out model.quantize or model.lora=none")
-        return self
 
 
 class ChatTrain(TrainSection):

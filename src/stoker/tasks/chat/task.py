@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from stoker.errors import import_extra
 from stoker.hardware import Device
-from stoker.nn.adapters import adapter_names
-from stoker.tasks.chat import assembly, defaults, demo, metrics, scoring, vocabulary
-from stoker.tasks.chat.blueprint import Blueprint
+from stoker.nn import assembly
+from stoker.tasks.chat import defaults, demo, metrics, scoring, vocabulary
+from stoker.tasks.chat.blueprint import ChatBlueprint, text_blocks
 from stoker.tasks.chat.fast import is_fast
 from stoker.tasks.chat.paths import path_for
 from stoker.tasks.chat.predictor import ChatPredictor
@@ -38,8 +38,8 @@ class Chat(Task):
     write_demo = staticmethod(demo.write_demo)
 
     @cached_property
-    def _blueprint(self) -> Blueprint:
-        return Blueprint(self.spec, self.earlier.model, self.earlier.digests.get("revision") or None)
+    def _blueprint(self) -> ChatBlueprint:
+        return ChatBlueprint(self.spec, self.earlier.model, self.earlier.digests.get("revision") or None)
 
     @cached_property
     def _day(self) -> str:
@@ -101,16 +101,13 @@ class Chat(Task):
         return self._blueprint.build(initial_weights)
 
     def layers(self, model: nn.Module) -> list[list[str]]:
-        names = {weight: name for name, weight in model.named_parameters()}
-        parts = [model.get_input_embeddings(), *self.blocks(model), model]  # type: ignore[operator]
-        return [[names.pop(weight) for weight in part.parameters() if weight in names] for part in parts]
+        return assembly.layers_by_depth(model, [model.get_input_embeddings(), *self.blocks(model)])  # type: ignore[operator]
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        return assembly.text_blocks(model)
+        return text_blocks(model)
 
     def count_parameters(self, model: nn.Module) -> dict[str, int]:
-        trained = super().count_parameters(model)["trainable_parameters"]
-        return {"parameters": trained + assembly.count_frozen(model), "trainable_parameters": trained}
+        return assembly.count_parameters(model)
 
     def tune(self, model: nn.Module, device: Device) -> None:
         assembly.set_precision(model, device)
@@ -141,7 +138,7 @@ class Chat(Task):
         ]
 
     def saved_names(self, model: nn.Module) -> list[str]:
-        return adapter_names(model) if self.spec.model.lora else assembly.untied_names(model)
+        return assembly.saved_names(model)
 
     def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
         self._blueprint.save(weights, folder, self._generation_config)

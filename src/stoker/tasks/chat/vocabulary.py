@@ -10,9 +10,9 @@ from transformers import GenerationConfig
 
 from stoker.errors import InputError
 from stoker.media.tables import text_lines
-from stoker.tasks.chat.blueprint import Blueprint
+from stoker.nn.blueprint import Blueprint
+from stoker.nn.pretrained import load_tokenizer, model_folder
 from stoker.tasks.chat.builtin_templates import builtin_template
-from stoker.tasks.chat.pretrained import load_tokenizer, model_folder
 from stoker.tasks.chat.rows import Conversation
 from stoker.tasks.chat.spec import TEMPLATES, ChatSpec
 from stoker.tasks.chat.template import Template, unknown_marks

@@ -14,7 +14,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from stoker.hardware import Device
-from stoker.media.images import BadImage, CenterCrop, from_array, is_image, read_file, to_rgb, walk_files
+from stoker.media.encoded import BadFile, read_file, walk_files
+from stoker.media.images import CenterCrop, from_array, is_image, to_rgb
 from stoker.tasks.classify.spec import ClassifyData
 from stoker.tasks.protocol import Predictor
 
@@ -67,7 +68,7 @@ class ClassPredictor(Predictor):
             return self._crop.fit(
                 to_rgb(item) if isinstance(item, Image.Image) else from_array(np.asarray(item))
             )
-        except BadImage as error:
+        except BadFile as error:
             return str(error)
 
     def _classify(self, images: list[np.ndarray]) -> list[dict[str, Any]]:

@@ -9,8 +9,8 @@ import xxhash
 from torch import Tensor
 
 from stoker.errors import Fault
-from stoker.media.image_store import ImageStore
-from stoker.media.images import BadImage
+from stoker.media.encoded import BadFile
+from stoker.media.store import DecodedStore
 from stoker.nn.augment import mix_pair, rand_augment, random_crop
 from stoker.seeding import Stream, generator
 from stoker.tasks.classify.spec import ClassifyTrain
@@ -21,7 +21,7 @@ from stoker.tasks.protocol import Batch, Samples, Step, Unit
 class Part:
     """The usable samples of one source."""
 
-    store: ImageStore
+    store: DecodedStore
     positions: np.ndarray  # in the store
     labels: np.ndarray
     weight: float
@@ -51,7 +51,7 @@ class LabelledImages(Samples):
 
     def name(self, index: int) -> str:
         store, position = self._locate(index)
-        return store.images.name(store.rows[position])
+        return store.files.name(store.rows[position])
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         skipped: list[Fault] = []
@@ -60,7 +60,7 @@ class LabelledImages(Samples):
             return Batch({}, 0, skipped=skipped)
         return Batch({"images": _stack(images), "labels": torch.tensor(labels)}, len(images), skipped=skipped)
 
-    def _locate(self, index: int) -> tuple[ImageStore, int]:
+    def _locate(self, index: int) -> tuple[DecodedStore, int]:
         number = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self.parts[number]
         return part.store, int(part.positions[index - self._starts[number]])
@@ -70,10 +70,10 @@ class LabelledImages(Samples):
         for index in indices:
             store, position = self._locate(index)
             try:
-                images.append(torch.from_numpy(store.pixels(position)).permute(2, 0, 1))
+                images.append(torch.from_numpy(store.values(position)).permute(2, 0, 1))
                 labels.append(int(self.labels[index]))
-            except BadImage as error:
-                skipped.append(store.images.fault(store.rows[position], str(error)))
+            except BadFile as error:
+                skipped.append(store.files.fault(store.rows[position], str(error)))
         return images, labels
 
 

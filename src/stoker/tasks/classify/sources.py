@@ -7,8 +7,8 @@ from typing import Any
 from stoker import wording
 from stoker.errors import DataError, Fault
 from stoker.media import arrow
-from stoker.media.image_store import ImageFiles, Images
-from stoker.media.images import is_clutter, is_image, walk_files
+from stoker.media.encoded import Encoded, Files, is_clutter, walk_files
+from stoker.media.images import is_image
 from stoker.media.tables import Column, find_columns, listed_path, missing_columns, read_table
 from stoker.spec import Source
 
@@ -29,7 +29,7 @@ FORMS = "Give a folder of class folders, a CSV of paths and labels, or Parquet"
 
 @dataclass
 class Listing:
-    images: Images
+    images: Encoded
     labels: list[str]  # empty where a row has none
     class_order: list[str] = field(default_factory=list)  # if the source states one
     faults: list[Fault] = field(default_factory=list)
@@ -89,7 +89,7 @@ def _list_folder(folder: Path) -> Listing:
         )
     strays = [entry for entry in entries if not entry.is_dir() and is_image(entry.name)]
     faults = [Fault(str(stray), "the image has no class", "Move it into a class folder") for stray in strays]
-    return Listing(ImageFiles(paths), labels, faults=faults, warnings=warnings)
+    return Listing(Files(paths), labels, faults=faults, warnings=warnings)
 
 
 def _list_table(table: Path, columns: dict[str, Column]) -> Listing:
@@ -104,7 +104,7 @@ def _list_table(table: Path, columns: dict[str, Column]) -> Listing:
     if not rows:
         raise DataError(table, "has no row with a path and a label", "Add rows below the header")
     paths = [listed_path(row.cells["image"], table.parent) for row in rows]
-    images = ImageFiles(paths, (table, [row.line for row in rows]))
+    images = Files(paths, (table, [row.line for row in rows]))
     return Listing(images, [row.cells["label"] for row in rows], faults=faults)
 
 
@@ -136,5 +136,5 @@ def _list_arrow(table: Any, source: Source, folder: Path, columns: dict[str, Col
 
     labels = [label(value) for value in table.data.column(label_column).to_pylist()]
     return Listing(
-        arrow.ImageColumn(table, names[positions["image"]], str(source), folder), labels, class_names
+        arrow.EncodedColumn(table, names[positions["image"]], str(source), folder), labels, class_names
     )

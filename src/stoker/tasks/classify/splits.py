@@ -9,8 +9,9 @@ import numpy as np
 from stoker import wording
 from stoker.errors import DataError, InputError, suggest
 from stoker.media.cache import Cache
-from stoker.media.image_store import Fit, Images, ImageStore
+from stoker.media.encoded import Encoded
 from stoker.media.images import CenterCrop, Shrink
+from stoker.media.store import DecodedStore, Fit
 from stoker.seeding import Stream, generator
 from stoker.spec import Source
 from stoker.tasks.classify.labels import UNKNOWN, class_ids, find_classes
@@ -82,8 +83,8 @@ class SplitReader:
             parts.append(Part(store, good, ids[rows[good]], source.weight))
         return parts
 
-    def _store(self, name: str, images: Images, rows: np.ndarray, fit: Fit) -> ImageStore:
-        store = ImageStore(images, rows, fit, self._cache)
+    def _store(self, name: str, images: Encoded, rows: np.ndarray, fit: Fit) -> DecodedStore:
+        store = DecodedStore(images, rows, fit, self._cache)
         store.keep_places(np.frombuffer(bytes.fromhex(self._earlier_digests.get(name, "")), "<u8"))
         self.data.digests[name] = store.digests.astype("<u8").tobytes().hex()
         return store
@@ -129,7 +130,7 @@ class SplitReader:
         validation = []
         for number, (part, mask) in enumerate(zip(parts, masks, strict=True)):
             rows = part.store.rows[part.positions[mask]]
-            store = self._store(f"holdout.{number}", part.store.images, rows, self._validation_fit)
+            store = self._store(f"holdout.{number}", part.store.files, rows, self._validation_fit)
             validation.append(Part(store, np.arange(len(rows)), part.labels[mask], 1.0))
         self.data.splits["val"] = LabelledImages(validation)
         self.data.notes.append(

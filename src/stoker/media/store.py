@@ -1,99 +1,53 @@
-"""Decodes each image once: that scan finds the bad ones and fills a memory-mapped cache."""
+"""Decodes each image or recording once: that scan finds the bad ones and fills a memory-mapped cache."""
 
 import json
 import os
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from rich.console import Console
 from rich.progress import track
 
-from stoker.errors import Fault
 from stoker.files import write_folder
 from stoker.hardware import core_count
 from stoker.media.cache import Cache
-from stoker.media.images import BadImage, read_file
+from stoker.media.encoded import BadFile, Encoded
 
 CACHE_VERSION = 1  # raise it when decoding gives other pixels
 NOT_CACHED = -1
 INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
-IMAGES_PER_THREAD = 16  # in flight at once, which bounds the scan's memory
 MAX_THREADS = 16
 
 Fit = Callable[[bytes], np.ndarray]
 
 
-class Images(ABC):
-    """Encoded images, wherever they lie."""
+class Medium(NamedTuple):
+    """What is decoded. An array has a height, a width and this `depth`."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def read(self, index: int) -> bytes:
-        """Raises BadImage."""
-
-    @abstractmethod
-    def stamp(self, index: int) -> str:
-        """Cheap, and different whenever the image may be."""
-
-    @abstractmethod
-    def name(self, index: int) -> str: ...
-
-    def fault(self, index: int, cause: str) -> Fault:
-        return Fault(self.name(index), cause, "Replace or remove it")
+    name: str
+    dtype: type
+    depth: int
+    per_thread: int  # files in flight at once, which bounds the scan's memory
 
 
-class ImageFiles(Images):
-    """`listing` is the table that named the files, with the line of each."""
-
-    def __init__(self, paths: Sequence[str], listing: tuple[Path, Sequence[int]] | None = None) -> None:
-        self._paths = np.array([os.fsencode(path) for path in paths], dtype=bytes)
-        self._listing = listing and (listing[0], np.array(listing[1]))
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def name(self, index: int) -> str:
-        return os.fsdecode(self._paths[index])
-
-    def read(self, index: int) -> bytes:
-        return read_file(self.name(index))
-
-    def stamp(self, index: int) -> str:
-        return file_stamp(self.name(index))
-
-    def fault(self, index: int, cause: str) -> Fault:
-        if not self._listing:
-            return super().fault(index, cause)
-        table, lines = self._listing
-        fix = f"Replace it, or mend line {lines[index]} of {table}"
-        return Fault(self.name(index), cause, fix)
+IMAGES = Medium("images", np.uint8, 3, 16)
 
 
-def file_stamp(path: str) -> str:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return f"{path} missing"
-    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+class DecodedStore:
+    """Some rows of `files`, as `fit` makes them. What the budget leaves out is decoded on use."""
 
-
-class ImageStore:
-    """Some rows of `images`, as `fit` makes them. What the budget leaves out is decoded on use."""
-
-    def __init__(self, images: Images, rows: np.ndarray, fit: Fit, cache: Cache) -> None:
-        self.images, self.rows, self._fit = images, rows, fit
+    def __init__(
+        self, files: Encoded, rows: np.ndarray, fit: Fit, cache: Cache, medium: Medium = IMAGES
+    ) -> None:
+        self.files, self.rows, self._fit, self._medium = files, rows, fit, medium
         key = xxhash.xxh3_128(f"{CACHE_VERSION} {fit!r} {cache.budget_bytes}".encode())
         for row in rows:
-            key.update(os.fsencode(images.stamp(row)) + b"\0")
-        with cache.entry(f"images-{key.hexdigest()}") as self._folder:
+            key.update(os.fsencode(files.stamp(row)) + b"\0")
+        with cache.entry(f"{medium.name}-{key.hexdigest()}") as self._folder:
             # A fault may have been a passing one, such as a share that was not mounted.
             if not self._open() or any(not isinstance(self._decode(rows[bad]), str) for bad in self.causes):
                 self._scan(cache.reserve)
@@ -105,25 +59,31 @@ class ImageStore:
         return self._index["digest"]
 
     @property
+    def heights(self) -> np.ndarray:
+        return self._index["height"]
+
+    @property
     def mapped_bytes(self) -> int:
         return 0 if self._pixels is None else self._pixels.nbytes
 
     def keep_places(self, digests: np.ndarray) -> None:
-        """If these are the same images, those gone bad since stay in place, to be skipped on use."""
+        """If these are the same files, those gone bad since stay in place, to be skipped on use."""
         readable = self.digests != 0
         if len(digests) == len(self.rows) and np.array_equal(digests[readable], self.digests[readable]):
             for position in np.flatnonzero(~readable & (digests != 0)).tolist():
                 self._index[position] = digests[position], NOT_CACHED, 0, 0
                 del self.causes[position]
 
-    def pixels(self, position: int) -> np.ndarray:
-        """Height x width x 3, uint8. Raises BadImage."""
+    def values(self, position: int) -> np.ndarray:
+        """Height x width x depth. Raises BadFile."""
         digest, offset, height, width = self._index[position].item()
         if offset != NOT_CACHED and self._pixels is not None:
-            return self._pixels[offset : offset + height * width * 3].reshape(height, width, 3)
-        content = self.images.read(self.rows[position])
+            _, dtype, depth, _ = self._medium
+            size = height * width * depth * np.dtype(dtype).itemsize
+            return self._pixels[offset : offset + size].view(dtype).reshape(height, width, depth)
+        content = self.files.read(self.rows[position])
         if xxhash.xxh3_64_intdigest(content) != digest:
-            raise BadImage("the file has changed since it was checked")
+            raise BadFile("the file has changed since it was checked")
         return self._fit(content).copy()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,7 +112,7 @@ class ImageStore:
         causes, size = {}, 0
         results = track(
             self._decode_all(),
-            "Reading images",
+            f"Reading {self._medium.name}",
             total=len(self.rows),
             console=Console(stderr=True),
             transient=True,
@@ -174,13 +134,15 @@ class ImageStore:
 
     def _decode(self, row: int) -> tuple[int, np.ndarray] | str:
         try:
-            content = self.images.read(row)
+            content = self.files.read(row)
             return xxhash.xxh3_64_intdigest(content), self._fit(content)
-        except BadImage as error:
+        except BadFile as error:
             return str(error)
 
     def _decode_all(self) -> Iterator[tuple[int, np.ndarray] | str]:
         threads = min(MAX_THREADS, core_count())  # a machine's other processes wait for this one
         with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(self.rows), threads * IMAGES_PER_THREAD):
-                yield from pool.map(self._decode, self.rows[start : start + threads * IMAGES_PER_THREAD])
+            for start in range(0, len(self.rows), threads * self._medium.per_thread):
+                yield from pool.map(
+                    self._decode, self.rows[start : start + threads * self._medium.per_thread]
+                )

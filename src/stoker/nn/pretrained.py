@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from stoker.errors import InputError, StokerError
 from stoker.files import whole_folder
@@ -79,14 +79,17 @@ def load_tokenizer(name: str, revision: str | None, trust: bool) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust)
     # Without its files, transformers makes an empty one.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise InputError(f"{name} has no tokenizer. Name a model that has one in model.tokenizer.")
+        raise InputError(f"{name} has no tokenizer. Give a model that has one.")
     return tokenizer
 
 
 class Pretrained:
     """A transformers model on the Hub, at one commit, or in a folder."""
 
-    def __init__(self, name: str, revision: str | None, trust: bool) -> None:
+    def __init__(
+        self, name: str, revision: str | None, trust: bool, find_loader: Callable[[str, Any], Any]
+    ) -> None:
+        """`find_loader` gives the class that loads a config, or refuses the model."""
         self.name, self._trust = name, trust
         self.revision = None
         with explained(name), quiet():
@@ -100,7 +103,7 @@ class Pretrained:
             raise InputError(
                 f"Model {name} is already quantised. Give its 16-bit original, and model.quantize=nf4."
             )
-        self._loader = self._find_loader()
+        self._loader = find_loader(name, self.config)
         self.text = self.config.get_text_config()
         self.dtype: torch.dtype = self.config.dtype or self.text.dtype or torch.float32
 
@@ -135,9 +138,7 @@ class Pretrained:
                 output_loading_info=True,
             )
         if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"Model {self.name} has no weights for {missing[0]}. Give a whole causal language model."
-            )
+            raise InputError(f"Model {self.name} has no weights for {missing[0]}. Give a whole model.")
         return model
 
     def _download(self) -> None:
@@ -150,20 +151,3 @@ class Pretrained:
                 huggingface_hub.snapshot_download(
                     self.name, revision=self.revision, allow_patterns="model*.safetensors"
                 )
-
-    def _find_loader(self) -> Any:
-        config = self.config
-        is_encoder = (
-            hasattr(config, "is_decoder")
-            and not config.is_decoder
-            and any("CausalLM" not in name and "LMHead" not in name for name in config.architectures or [])
-        )
-        if not (config.is_encoder_decoder or is_encoder):
-            for loader in (AutoModelForCausalLM, AutoModelForImageTextToText):
-                if type(config) in loader._model_mapping or loader.__name__ in getattr(
-                    config, "auto_map", {}
-                ):
-                    return loader
-        raise InputError(
-            f"Model {self.name} ({config.model_type}) is not a causal language model. Give one that is."
-        )
