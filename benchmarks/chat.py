@@ -8,20 +8,16 @@ import argparse
 import json
 import os
 import random
-import sys
 import tempfile
 from pathlib import Path
-from subprocess import SubprocessError
-from typing import NamedTuple
 
-import yaml
-from measure import measure
-from runs import STOKER, print_table, summary
+from runs import print_table
+from side_by_side import HUGE_PAGES, KEPT_HEAP, Peer, Result, run_stoker
 from transformers import AutoTokenizer
 
 from stoker.engine.order import SampleOrder
 
-PEER = [sys.executable, str(Path(__file__).with_name("trl_sft.py"))]
+TRL = Peer("trl_sft.py")
 MAX_LENGTH, BATCH = 2048, 8
 SIZES = {"dolly": (184, 40), "c3": (64, 24)}
 METHODS = {
@@ -29,7 +25,6 @@ METHODS = {
     "QLoRA": ["train.lr=2e-4", "model.quantize=nf4"],
     "full": ["train.lr=5e-5", "model.lora=none"],
 }
-TRIAL_STEPS = 3
 START = {
     "weights": "bf16",
     "adapters": "bf16",
@@ -39,22 +34,15 @@ START = {
     "rows": 1,
     "padding_free": False,
     "recompute": False,
-    "environment": {"THP_MEM_ALLOC_ENABLE": "1"},
+    "environment": HUGE_PAGES,
 }
-KEPT_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 CHANGES = [
-    {"environment": KEPT_HEAP | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8192"}},
+    {"environment": KEPT_HEAP},
     {"autocast": True},
     {"attention": "eager"},
     {"loss": "nll"},
     {"rows": 2, "padding_free": True},
 ]
-
-
-class Result(NamedTuple):
-    seconds: float
-    peak_bytes: int
-    figures: dict
 
 
 def dolly(data: Path) -> list[list[tuple[str, str]]]:
@@ -114,38 +102,11 @@ def write_set(name: str, data: Path, model: str, folder: Path) -> list[str]:
     ]
 
 
-def run_stoker(keys: list[str]) -> tuple[Result, dict]:
+def run_chat(keys: list[str]) -> tuple[Result, dict]:
     """Also returns the spec for the peer."""
-    with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder) / "run"
-        command = [*STOKER, "train", "chat", *keys, f"run.dir={run}"]
-        seconds, peak, _ = measure(command, Path(folder), {"STOKER_CACHE": f"{folder}/cache"})
-        spec = yaml.safe_load((run / "spec.yaml").read_text())
-        spec["data"]["train"] = str(Path(spec["data"]["train"]).with_name("ordered.jsonl"))
-        return Result(seconds, peak, summary(run)), spec
-
-
-def run_peer(spec: dict, switches: dict) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*PEER, json.dumps(spec), json.dumps(switches)]
-        seconds, peak, output = measure(command, Path(folder), switches["environment"])
-    result = Result(seconds, peak, json.loads(output.splitlines()[-1]))
-    print(f"TRL with {switches}: {result}", file=sys.stderr)
-    return result
-
-
-def tune_peer(spec: dict, start: dict, changes: list[dict]) -> dict:
-    """Keeps each change that makes a step faster."""
-    best, least = start, float("inf")
-    for change in [{}, *changes]:
-        try:
-            seconds = run_peer(spec, best | change | {"trial_steps": TRIAL_STEPS}).figures["step_seconds"]
-        except SubprocessError as error:  # such as a lack of memory
-            print(f"TRL fails with {change}: {str(error)[-300:]}", file=sys.stderr)
-            continue
-        if seconds < least:
-            best, least = best | change, seconds
-    return best
+    result, spec = run_stoker("chat", keys)
+    spec["data"]["train"] = str(Path(spec["data"]["train"]).with_name("ordered.jsonl"))
+    return result, spec
 
 
 def cell(result: Result, loss: float) -> str:
@@ -168,14 +129,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             keys = common + write_set(name, args.data.resolve(), args.model, Path(folder))
             if tuned is None:
-                tuned = tune_peer(run_stoker([*keys, "data.limit=2"])[1], START, CHANGES)
+                tuned = TRL.tune(run_chat([*keys, "data.limit=2"])[1], START, CHANGES)
             for method in args.methods:
-                own, spec = run_stoker(keys + METHODS[method])
+                own, spec = run_chat(keys + METHODS[method])
                 best = own.figures["best"]
-                print("stoker", name, method, own.seconds, own.peak_bytes, best, file=sys.stderr)
                 # With all weights in bf16, small updates are rounded away. That is faster, and may be worse.
                 for masters in (False, True) if method == "full" else (False,):
-                    peer = run_peer(spec, tuned | {"weights": "fp32", "autocast": True} if masters else tuned)
+                    peer = TRL.run(spec, tuned | {"weights": "fp32", "autocast": True} if masters else tuned)
                     assert peer.figures["tokens"] == best["tokens"]
                     rows.append(
                         [

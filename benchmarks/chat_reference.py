@@ -11,8 +11,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from chat import START, TRIAL_STEPS, run_peer, run_stoker, tune_peer, write_rows
+from chat import START, TRL, run_chat, write_rows
 from runs import print_table
+from side_by_side import TRIAL_STEPS
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
@@ -61,11 +62,11 @@ def main() -> None:
             f"train.batch_size={args.batch}",
             *("train.epochs=1", "model.quantize=nf4", "model.lora.rank=128", "model.lora.alpha=64"),
         ]
-        own, spec = run_stoker([*keys, "run.processes=1"])
-        small, _ = run_stoker([*keys, "run.processes=1", f"run.memory_gb={SMALL_CARD_GB}"])
+        own, spec = run_chat([*keys, "run.processes=1"])
+        small, _ = run_chat([*keys, "run.processes=1", f"run.memory_gb={SMALL_CARD_GB}"])
         start = START | {"autocast": True, "environment": {}}
-        switches = start | args.peer_switches if args.peer_switches else tune_peer(spec, start, CHANGES)
-        peer = run_peer(spec, switches)
+        switches = start | args.peer_switches if args.peer_switches else TRL.tune(spec, start, CHANGES)
+        peer = TRL.run(spec, switches)
         plan = stoker.check("chat", keys, gpus=1, gpu_memory=SMALL_CARD_GB)["plan"]
 
     peer_rate = args.batch * TOKENS / peer.figures["step_seconds"]

@@ -5,13 +5,13 @@ It tokenises the rows itself, and supervises each answer up to its stop token, a
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import torch
+from clock import Clock
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -48,16 +48,6 @@ def build_model(settings: dict, switches: dict):
         r=lora["rank"], lora_alpha=lora["alpha"], target_modules="all-linear", task_type="CAUSAL_LM"
     )
     return get_peft_model(model, config, autocast_adapter_dtype=switches["adapters"] == "fp32")
-
-
-class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_step_end(self, *_, **__) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
 
 
 def main() -> None:
@@ -113,9 +103,7 @@ def main() -> None:
 
     trainer.prediction_step = counted_step
     trainer.train()
-    result = {"step_seconds": (clock.times[-1] - clock.times[0]) / (len(clock.times) - 1)}
-    if torch.cuda.is_available():
-        result["gpu_bytes"] = torch.cuda.max_memory_allocated()
+    result = clock.figures()
     if not trial_steps:
         loss, tokens = map(sum, zip(*sums[-len(validation) // rows :], strict=True))
         result |= {"loss": loss / tokens, "tokens": tokens}

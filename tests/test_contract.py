@@ -10,6 +10,7 @@ from chat_helpers import TINY_CHAT, write_model, write_rows
 from helpers import (
     TINY_CNN,
     TINY_VIT,
+    TINY_WHISPER,
     assert_same_run,
     faults,
     last_state,
@@ -22,6 +23,7 @@ from safetensors.torch import load_file
 
 from stoker.runs.folder import Run
 from stoker.tasks.registry import TASKS
+from stoker.tasks.transcribe.demo import write_config, write_tunes
 
 # Neither the batch nor the validation set divides among 2 or 3 processes, and an epoch ends on 2 samples.
 RUN = {"train.batch_size": 5, "train.steps": 8, "train.eval_every": 4, "train.average": 0.5, "train.lr": 1e-3}
@@ -59,7 +61,20 @@ def chat(folder):
     )
 
 
-CASES = {"classify": classify, "chat": chat}
+def transcribe(folder):
+    """12 training and 7 validation clips, one or two to a window."""
+    data = {
+        "data.train": write_tunes(folder / "train", 12, seed=0),
+        "data.val": write_tunes(folder / "val", 7, seed=1),
+    }
+    keys = TINY_WHISPER | data | {"data.test": data["data.val"], "train.spec_augment": 0.1}
+    return Case(
+        keys | {"model.name": write_config(folder / "smooth")},
+        keys | {"model.name": write_config(folder / "noisy", dropout=0.1, attention_dropout=0.1)},
+    )
+
+
+CASES = {"classify": classify, "chat": chat, "transcribe": transcribe}
 
 LAYOUTS = {
     "micro-1": "run.micro_batch=1",

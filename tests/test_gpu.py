@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from chat_helpers import TINY_CHAT, write_model, write_rows
 from helpers import (
     STOKER,
     TINY_VIT,
+    TINY_WHISPER,
     before_step,
     crash_at,
     faults,
@@ -20,6 +22,7 @@ from helpers import (
 
 import stoker
 from stoker.runs.folder import Run
+from stoker.tasks.transcribe.demo import write_config, write_tunes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA GPU")
 
@@ -142,3 +145,20 @@ def test_chat_follows_the_cpu_and_resumes_there(kind, setting, precision, monkey
     assert stoker.load(run, "run.device=cuda")("apple", max_new_tokens=4) == stoker.load(
         cpu, "run.device=cpu"
     )("apple", max_new_tokens=4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_transcribe_follows_the_cpu(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    data = {
+        "data.train": write_tunes(Path("train"), 24, seed=0),
+        "data.val": write_tunes(Path("val"), 5, seed=1),
+    }
+    keys = (
+        TINY_WHISPER | data | {"model.name": write_config(Path("base")), "train.steps": 12, "train.lr": 1e-6}
+    )
+    cpu = stoker.train("transcribe", keys, "run.dir=cpu", "train.spec_augment=0.1")
+    on_gpu = {"run.device": "cuda", "run.processes": 1, "run.precision": precision}
+    run = stoker.train("transcribe", keys, on_gpu, "run.dir=run", "train.spec_augment=0.1")
+    assert losses(run) == pytest.approx(losses(cpu), rel=1e-4 if precision == "fp32" else 0.02)
+    assert stoker.load(run, "run.device=cuda", timestamps=True)("val/0.wav")["seconds"] > 0

@@ -72,6 +72,8 @@ def predict(run: PathLike, *inputs: Any, out: PathLike | None = None, **options:
     """One result per input. `out` is a folder that also gets them as `predictions.jsonl`."""
     with copied_to(out) as copied:
         predictor = load(run, **options)
+        if out:
+            predictor.write_to(Path(out).expanduser())
         each = (item for given in inputs for item in (given if predictor.is_several(given) else [given]))
         return list(map(copied, predictor.predict_all(each)))
 

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -121,12 +122,13 @@ def predict(
         list[str] | None,
         typer.Argument(metavar="[INPUT]...", help="Files, folders or prompts, and run.KEY=VALUE."),
     ] = None,
-    out: Annotated[str | None, typer.Option(help="A folder that also gets predictions.jsonl.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder for predictions.jsonl, and subtitles.")] = None,
     temperature: Annotated[float | None, typer.Option(help="chat: sample, if above 0.")] = None,
     top_p: Annotated[float | None, typer.Option(help="chat: sample among this share of the odds.")] = None,
     seed: Annotated[int | None, typer.Option(help="chat: of the sampling.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="chat: the longest answer.")] = None,
     system: Annotated[str | None, typer.Option(help="chat: a system prompt.")] = None,
+    language: Annotated[str | None, typer.Option(help="transcribe: the one that is spoken.")] = None,
     trust: Trust = False,
 ) -> None:
     """Print one JSON line per input. Without inputs, hold a conversation with a chat model."""
@@ -140,11 +142,14 @@ def predict(
         "seed": seed,
         "max_new_tokens": max_new_tokens,
         "system": system,
+        "language": language,
     }
     given = {name: value for name, value in options.items() if value is not None}
     unreadable = []
     with api.copied_to(out) as copied:
         predictor = api.load(run, _keys(overrides, trust), **given)
+        if out:
+            predictor.write_to(Path(out).expanduser())
         if not inputs:
             predictor.converse(_typed_lines(), lambda text: print(printable(text), end="", flush=True))
         for result in map(copied, predictor.stream(inputs)):
@@ -178,8 +183,10 @@ def export(
     run: RunArgument,
     out: Annotated[str, typer.Option(help="The file or folder to write.")],
     overrides: Overrides = None,
-    format: Annotated[str | None, typer.Option(help="onnx; for chat, merged, adapter or gguf.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of a chat model's weights, such as f16 or q8_0.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help="onnx; merged, adapter or gguf; transformers or ctranslate2.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of the weights, such as f16 or q8_0.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
     trust: Trust = False,
 ) -> None:

@@ -38,8 +38,8 @@ def metrics(values: dict[str, Any]) -> str:
         if "confusion_matrix" in values and len(per_class) <= MAX_CLASSES_IN_MATRIX:
             counts = [[label, *row] for label, row in zip(per_class, values["confusion_matrix"], strict=True)]
             blocks.append(_table([["true \\ predicted", *per_class], *counts]))
-    if generations := values.get("generations"):
-        blocks.append("\n".join(map(wording.generation, generations)))
+    if examples := values.get("generations") or values.get("worst"):
+        blocks.append("\n".join(map(wording.generation, examples)))
     return "\n\n".join(blocks)
 
 

@@ -85,6 +85,7 @@ class Source(Section):
     hub: str | None = None
     config: str | None = None
     split: str | None = None
+    stream: bool = False
     weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
 
     @model_validator(mode="after")

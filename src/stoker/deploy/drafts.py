@@ -8,7 +8,13 @@ from pathlib import Path
 from stoker.errors import InputError
 
 # Left beside a new model, these would be loaded in its place.
-STALE = ("model*.safetensors", "model.safetensors.index.json", "adapter_*.safetensors", "adapter_config.json")
+STALE = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "adapter_*.safetensors",
+    "adapter_config.json",
+    "model.bin",
+)
 
 
 @contextmanager

@@ -126,7 +126,7 @@ class Feed:
 def largest_pass(samples: Samples, plan: Plan, micro_batch: int) -> Batch:
     step = Step(plan.steps, plan.steps)
     units = samples.units(samples.largest(plan.order.batch_size), step)
-    count = _units_per_pass(units, micro_batch)
+    count = _units_per_pass(units, micro_batch) if units[0].size is None else 1
     while units[0].size is not None and count < len(units) and total_size(units[:count]) < micro_batch:
         count += 1
     return _batch_or_filler(samples, units[:count], units, step)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stoker.media.encoded import AT_HAND, SHARDS_AT_A_TIME
 from stoker.seeding import Stream, generator
 
 LEAST_BATCH_SHARE = 0.25
@@ -14,11 +15,21 @@ class SampleOrder:
     """An epoch shuffles all samples; a source of weight w appears in it w times.
 
     An epoch's last batch takes what is left. If that is very little, it takes some of the batch before.
+    Streamed samples come a few shuffled `shards` at a time, mixed with each other and with those at hand.
     """
 
-    def __init__(self, sources: Sequence[tuple[int, float]], batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        sources: Sequence[tuple[int, float]],
+        batch_size: int,
+        seed: int,
+        shards: np.ndarray | None = None,
+    ) -> None:
         self._sources = [(size, max(1, round(size * weight))) for size, weight in sources if size]
-        self._seed = seed
+        self._seed, self._shards = seed, None
+        if shards is not None and (shards != AT_HAND).any():
+            source = np.repeat(np.arange(len(sources)), [size for size, _ in sources])
+            self._shards = np.where(shards == AT_HAND, AT_HAND, source * (shards.max() + 1) + shards)
         self._shuffled: tuple[int, np.ndarray] | None = None
         self.epoch_size = sum(drawn for _, drawn in self._sources)
         self.batch_size = min(batch_size, self.epoch_size)
@@ -39,4 +50,12 @@ class SampleOrder:
         for size, drawn in self._sources:
             parts.append(offset + np.resize(rng.permutation(size), drawn))
             offset += size
-        return rng.permutation(np.concatenate(parts))
+        order = rng.permutation(np.concatenate(parts))
+        if self._shards is None:
+            return order
+        names, own = np.unique(self._shards[order], return_inverse=True)
+        is_fetched = names != AT_HAND
+        windows = np.zeros(len(names), int)
+        windows[is_fetched] = rng.permutation(is_fetched.sum()) // SHARDS_AT_A_TIME
+        window = np.where(is_fetched[own], windows[own], rng.integers(windows.max() + 1, size=len(order)))
+        return order[np.argsort(window, kind="stable")]

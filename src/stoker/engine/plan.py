@@ -61,7 +61,7 @@ def make_plan(spec: Spec, splits: dict[str, Samples], precision: str) -> Plan:
     """Also fills in the spec's keys that the task has left open."""
     train = spec.train
     assert train.batch_size
-    order = SampleOrder(splits["train"].sources(), train.batch_size, train.seed)
+    order = SampleOrder(splits["train"].sources(), train.batch_size, train.seed, splits["train"].shards())
     steps = train.steps or (train.epochs or 1) * order.steps_per_epoch
     held = len(splits.get("val", ()))
     # Whole epochs, and enough of them that validation stays a small part of the run.

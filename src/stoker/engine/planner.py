@@ -24,12 +24,21 @@ PINS = ("strategy", "offload", "micro_batch", "recompute")
 
 def planner_for(task: Task, samples: Samples, plan: Plan, hardware: Hardware) -> "Planner":
     units = samples.units(samples.largest(plan.order.batch_size), Step(plan.steps, plan.steps))
-    count, traced = len(units), TRACED_SAMPLES
-    if units[0].size is not None:  # then all is counted in samples of the largest size
-        count, traced = math.ceil(total_size(units)), 1
-    footprint = trace(task, skeleton(task), largest_pass(samples, plan, traced), hardware.device)
-    ample = samples.ample_on_a_cpu if hardware.kind == "cpu" else None
-    return Planner(task.spec, footprint, hardware, count, max(len(unit.indices) for unit in units), ample)
+    if units[0].size is None:
+        count, unit = len(units), max(len(unit.indices) for unit in units)
+        batch = largest_pass(samples, plan, TRACED_SAMPLES)
+    else:  # all is counted in units of the largest size
+        count, unit = math.ceil(total_size(units)), 1
+        batch = replace(largest_pass(samples, plan, 1), samples=1)
+    footprint = trace(task, skeleton(task), batch, hardware.device)
+    return Planner(
+        task.spec,
+        footprint,
+        hardware,
+        count,
+        unit,
+        samples.ample_on_a_cpu if hardware.kind == "cpu" else None,
+    )
 
 
 def _thrift(layout: Layout) -> tuple[int, ...]:

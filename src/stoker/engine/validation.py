@@ -23,7 +23,7 @@ def validate(
 ) -> Metrics:
     """Returns nothing if `is_stopped`, which all processes ask before each pass."""
     task, team, device = network.task, network.team, network.device
-    passes = ValidationPasses(samples, Share(micro_batch, team.rank, team.size))
+    passes = ValidationPasses(samples, Share(samples.validation_pass(micro_batch), team.rank, team.size))
     workers = min(worker_count(task.spec, device, team.local_size), len(passes) // PASSES_PER_WORKER)
     totals: dict[str, Any] = {}
     faults: list[Fault] = []

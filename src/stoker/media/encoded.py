@@ -10,6 +10,8 @@ import numpy as np
 from stoker.errors import Fault
 
 MAX_FILE_BYTES = 1 << 30
+AT_HAND = -1  # in place of a shard
+SHARDS_AT_A_TIME = 4  # whose samples an epoch mixes
 
 
 class BadFile(Exception):
@@ -65,8 +67,16 @@ class Encoded(ABC):
     @abstractmethod
     def name(self, index: int) -> str: ...
 
+    def path(self, index: int) -> str:
+        """What other tools call it."""
+        return self.name(index)
+
     def fault(self, index: int, cause: str) -> Fault:
         return Fault(self.name(index), cause, "Replace or remove it")
+
+    def shards(self, indices: np.ndarray) -> np.ndarray:
+        """The shard that must be fetched to read each of these."""
+        return np.full(len(indices), AT_HAND)
 
 
 class Files(Encoded):

@@ -34,26 +34,22 @@ class Records:
 
     def __init__(self, source: Source, role: str, is_header: Callable[[list[str]], bool]) -> None:
         self.name, self._path, self._is_header = str(source), source.path or Path(), is_header
-        self._table: Any = None
-        path = source.path
-        if path is None:
-            self._table = arrow.open_hub(source, role)
-        elif not path.exists():
+        if (path := source.path) and not path.exists():
             fix = f"Check data.{role}; a Hub data set goes in data.{role}.hub"
             raise DataError(path, "no such file or folder", fix)
-        elif shards := sorted(filter(arrow.is_parquet, path.iterdir() if path.is_dir() else [path])):
-            self._table = arrow.open_parquet(source, shards)
-        elif path.is_dir():
-            names = sorted(file.name for file in path.iterdir() if not is_clutter(file.name))
+        self.table = arrow.open_table(source, role)
+        self.has_lines = self.table is None
+        self.columns = [] if self.table is None else list(self.table.features)  # those of a table to read
+        if self.has_lines and self._path.is_dir():
+            names = sorted(file.name for file in self._path.iterdir() if not is_clutter(file.name))
             raise DataError(path, f"a folder ({', '.join(names[:5]) or 'empty'})", FORMS)
-        elif path.suffix.lower() not in (*JSON_SUFFIXES, *TABLE_SUFFIXES):
+        if self.has_lines and self._path.suffix.lower() not in (*JSON_SUFFIXES, *TABLE_SUFFIXES):
             raise DataError(path, "not a kind of file that holds rows", FORMS)
-        self.has_lines = self._table is None
 
     def version(self) -> str:
         """Changes with the content."""
-        if self._table is not None:
-            return arrow.table_version(self._table)
+        if self.table is not None:
+            return self.table.version
         try:
             return self._path.suffix + checksum(self._path)
         except OSError as error:
@@ -65,8 +61,8 @@ class Records:
         return Fault(f"{self.name}, row {number}", cause, fix)
 
     def __iter__(self) -> Iterator[Record]:
-        if self._table is not None:
-            rows = (row for part in self._table.data.to_batches(1024) for row in part.to_pylist())
+        if self.table is not None:
+            rows = self.table.rows(self.columns)
             return (
                 Record(number, {key: _without_gaps(cell) for key, cell in row.items()})
                 for number, row in enumerate(rows, 1)
@@ -131,10 +127,13 @@ class Records:
         names = [tables.plain_name(name) for name in header.names if name]
         if twice := {name for name in names if names.count(name) > 1}:
             raise DataError(path, f"two columns are called {min(twice)}", "Keep one", header.line)
+        # Common Voice does not quote, and its sentences may open a quotation that they never close.
+        is_unquoted = header.delimiter == "\t" and {"path", "sentence"} <= set(names)
+        quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
         limit = csv.field_size_limit(MAX_CELL)
         try:
             for line, cells in tables.rows_below(
-                header, path, strict=True, skipinitialspace=header.is_spaced
+                header, path, strict=True, quoting=quoting, skipinitialspace=header.is_spaced
             ):
                 texts = (re.sub(r"\r\n?", "\n", cell) for cell in cells)
                 yield Record(line, dict(zip(header.names, texts, strict=True)))

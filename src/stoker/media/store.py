@@ -66,6 +66,9 @@ class DecodedStore:
     def mapped_bytes(self) -> int:
         return 0 if self._pixels is None else self._pixels.nbytes
 
+    def shards(self, positions: np.ndarray) -> np.ndarray:
+        return self.files.shards(self.rows[positions])
+
     def keep_places(self, digests: np.ndarray) -> None:
         """If these are the same files, those gone bad since stay in place, to be skipped on use."""
         readable = self.digests != 0

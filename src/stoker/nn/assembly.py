@@ -1,6 +1,7 @@
 """Works on a transformers model that carries projections and adapters, and turns it back into a plain one."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -39,14 +40,14 @@ def grow_vocabulary(model: Any, size: int) -> None:
             layer.weight.data[old:] = torch.from_numpy(mean)
 
 
-def set_precision(model: nn.Module, device: Device) -> None:
+def set_precision(model: nn.Module, device: Device, exact: Collection[Tensor] = ()) -> None:
     """Frozen matrices are kept in the type that they are used in, unless they are saved with the others."""
     for layer in projections(model).values():
         layer.compute = device.dtype
     if not adapter_names(model) and any(weight.requires_grad for weight in model.parameters()):
         return
     for weight in model.parameters():
-        if weight.ndim > 1 and not weight.requires_grad:
+        if weight.ndim > 1 and not weight.requires_grad and weight not in exact:
             weight.data = weight.data.to("meta" if weight.is_meta else device.place, device.dtype)
 
 

@@ -44,7 +44,11 @@ class Blueprint(ABC):
         """The transformers class that loads this config. Any other kind of model is refused."""
 
     @abstractmethod
-    def adaptable_layers(self, model: Any) -> list[str]: ...
+    def linear_layers(self, model: Any) -> list[str]:
+        """The names of those in the blocks."""
+
+    def adaptable_layers(self, model: Any) -> list[str]:
+        return self.linear_layers(model)
 
     @abstractmethod
     def trained_in_full(self, model: Any) -> set[Tensor]:
@@ -216,7 +220,7 @@ class Blueprint(ABC):
 
     def _assembled(self, model: Any, adapter: Adapter | None = None) -> Any:
         assembly.grow_vocabulary(model, self.vocabulary_size)
-        adapter, layers = adapter or self.adapter, self.adaptable_layers(model)
+        adapter, layers = adapter or self.adapter, self.linear_layers(model)
         trained = set() if adapter else self.trained_in_full(model)
         for weight in model.parameters():
             weight.requires_grad_(weight in trained)

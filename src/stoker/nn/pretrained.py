@@ -83,6 +83,13 @@ def load_tokenizer(name: str, revision: str | None, trust: bool) -> Any:
     return tokenizer
 
 
+def saved_generation_config(folder: Path) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} has no usable generation_config.json: {error}. Restore it.") from None
+
+
 class Pretrained:
     """A transformers model on the Hub, at one commit, or in a folder."""
 

@@ -114,9 +114,8 @@ def _comparable(spec: Spec) -> dict[str, Any]:
     keys = spec.computed()
     for split in SPLITS:
         if sources := getattr(spec.data, split):
-            keys[f"data.{split}"] = (
-                f"sources of weight {', '.join(f'{source.weight:g}' for source in sources)}"
-            )
+            weights = (f"{source.weight:g}" + " (streamed)" * source.stream for source in sources)
+            keys[f"data.{split}"] = f"sources of weight {', '.join(weights)}"
     return keys
 
 

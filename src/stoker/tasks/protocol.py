@@ -84,6 +84,10 @@ class Samples(ABC):
         """The size and weight of each source, in index order."""
         return [(len(self), 1.0)]
 
+    def shards(self) -> np.ndarray | None:
+        """Where sources are streamed: each sample's shard within its source, or -1 if it is at hand."""
+        return None
+
     def units(self, indices: np.ndarray, step: Step | None) -> list[Unit]:
         """Groups a step's samples, without loading them."""
         return [Unit(position, (int(index),)) for position, index in enumerate(indices)]
@@ -91,6 +95,10 @@ class Samples(ABC):
     def cost(self, step: Step) -> float:
         """This step's work relative to that of the `largest` samples at the last step, for time estimates."""
         return 1.0
+
+    def validation_pass(self, micro_batch: int) -> int:
+        """How many samples are scored at a time, where this many units train."""
+        return micro_batch
 
     def showcase(self) -> Batch | None:
         """The few samples that each validation illustrates."""
@@ -155,6 +163,9 @@ class Predictor(ABC):
     def configure(self, **options: Any) -> None:
         if options:
             raise InputError(f"This run's task has no option --{next(iter(options)).replace('_', '-')}.")
+
+    def write_to(self, folder: Path) -> None:  # noqa: B027
+        """From now on, each input's files go here, if the task has any."""
 
     def converse(self, lines: Iterable[str], write: Callable[[str], None]) -> None:
         """Answers each line as it comes."""

@@ -42,7 +42,7 @@ class ChatBlueprint(Blueprint):
             f"Model {name} ({config.model_type}) is not a causal language model. Give one that is."
         )
 
-    def adaptable_layers(self, model: Any) -> list[str]:
+    def linear_layers(self, model: Any) -> list[str]:
         return [name for name in linear_layers(model, text_blocks(model)) if not name.endswith(UNCALLED)]
 
     def trained_in_full(self, model: Any) -> set[Tensor]:

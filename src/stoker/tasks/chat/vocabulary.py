@@ -6,12 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
-
 from stoker.errors import InputError
 from stoker.media.tables import text_lines
 from stoker.nn.blueprint import Blueprint
-from stoker.nn.pretrained import load_tokenizer, model_folder
+from stoker.nn.pretrained import load_tokenizer, model_folder, saved_generation_config
 from stoker.tasks.chat.builtin_templates import builtin_template
 from stoker.tasks.chat.rows import Conversation
 from stoker.tasks.chat.spec import TEMPLATES, ChatSpec
@@ -61,11 +59,7 @@ def first_template(
 
 def saved_template(spec: ChatSpec, folder: Path, today: datetime | None) -> Template:
     tokenizer = load_tokenizer(str(folder), None, spec.run.trust)
-    try:
-        stops = stop_ids(GenerationConfig.from_pretrained(folder))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} has no usable generation_config.json: {error}. Restore it.") from None
-    return Template(tokenizer, stops, today)
+    return Template(tokenizer, stop_ids(saved_generation_config(folder)), today)
 
 
 def require_same_template(spec: ChatSpec, template: Template) -> None:

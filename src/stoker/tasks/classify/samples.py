@@ -41,6 +41,9 @@ class LabelledImages(Samples):
     def __len__(self) -> int:
         return len(self.labels)
 
+    def shards(self) -> np.ndarray:
+        return np.concatenate([part.store.shards(part.positions) for part in self.parts])
+
     def sources(self) -> list[tuple[int, float]]:
         return [(len(part.positions), part.weight) for part in self.parts]
 

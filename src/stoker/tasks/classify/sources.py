@@ -9,6 +9,7 @@ from stoker.errors import DataError, Fault
 from stoker.media import arrow
 from stoker.media.encoded import Encoded, Files, is_clutter, walk_files
 from stoker.media.images import is_image
+from stoker.media.streaming import Table
 from stoker.media.tables import Column, find_columns, listed_path, missing_columns, read_table
 from stoker.spec import Source
 
@@ -45,21 +46,18 @@ def table_columns(image: str | None = None, label: str | None = None) -> dict[st
 
 def list_source(source: Source, role: str, columns: dict[str, Column]) -> Listing:
     path = source.path
-    if path is None:
-        return _list_arrow(arrow.open_hub(source, role), source, Path.cwd(), columns)
     try:
-        if path.is_dir():
-            if shards := sorted(file for file in path.iterdir() if arrow.is_parquet(file)):
-                return _list_shards(source, shards, columns)
-            return _list_folder(path)
-        if not path.exists():
+        if path and not path.exists():
             raise DataError(
                 path, "no such file or folder", f"Check data.{role}; a Hub data set goes in data.{role}.hub"
             )
+        if (table := arrow.open_table(source, role)) is not None:
+            return _list_arrow(table, source, columns)
+        assert path
+        if path.is_dir():
+            return _list_folder(path)
     except OSError as error:
         raise DataError(error.filename, str(error.strerror).lower(), "Make it readable") from None
-    if arrow.is_parquet(path):
-        return _list_shards(source, [path], columns)
     if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
         raise DataError(path, "not a kind of file that classify reads", FORMS)
     return _list_table(path, columns)
@@ -108,12 +106,8 @@ def _list_table(table: Path, columns: dict[str, Column]) -> Listing:
     return Listing(images, [row.cells["label"] for row in rows], faults=faults)
 
 
-def _list_shards(source: Source, shards: list[Path], columns: dict[str, Column]) -> Listing:
-    return _list_arrow(arrow.open_parquet(source, shards), source, shards[0].parent, columns)
-
-
-def _list_arrow(table: Any, source: Source, folder: Path, columns: dict[str, Column]) -> Listing:
-    names = table.column_names
+def _list_arrow(table: Table, source: Source, columns: dict[str, Column]) -> Listing:
+    names = list(table.features)
     # The Hub's data sets often keep a file's name beside its image.
     typed = [name for name in names if type(table.features[name]).__name__ == "Image"]
     if len(typed) == 1 and columns["image"].names == IMAGE_NAMES:
@@ -134,7 +128,5 @@ def _list_arrow(table: Any, source: Source, folder: Path, columns: dict[str, Col
             return class_names[value] if value >= 0 else ""
         return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
-    labels = [label(value) for value in table.data.column(label_column).to_pylist()]
-    return Listing(
-        arrow.EncodedColumn(table, names[positions["image"]], str(source), folder), labels, class_names
-    )
+    labels = [label(row[label_column]) for row in table.rows([label_column])]
+    return Listing(arrow.EncodedColumn(table, names[positions["image"]]), labels, class_names)
