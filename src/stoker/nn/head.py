@@ -44,6 +44,15 @@ def likeliest(logits: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
+def _added(total: Tensor | None, part: Tensor) -> Tensor:
+    return part.float() if total is None else total.add_(part)
+
+
+def tie_sparsely(table: Any, head: Any) -> None:
+    """The head's gradient is dense, and the few rows of a tied embedding's are then added to it in place."""
+    table.sparse = table.weight is head.weight
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each span's logits are there."""
 
@@ -53,10 +62,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         head, total = head.narrowed(states.dtype), states.new_zeros((), dtype=torch.float32)
         of_states = torch.empty_like(states)
-        of_matrix, of_rows = (
-            torch.zeros_like(weight, dtype=torch.float32) if trains and is_needed else None
-            for weight, is_needed in zip((matrix, rows), ctx.needs_input_grad[1:3], strict=True)
-        )
+        of_matrix = of_rows = None
         for span in head.spans(states):
             logits, wanted = head.logits(states[span]), targets[span, None]
             log_odds = logits.log_softmax(-1, dtype=torch.float32)
@@ -74,10 +80,10 @@ class _CrossEntropy(torch.autograd.Function):
             torch.mm(gradient, head.matrix, out=of_states[span])
             if from_rows is not None and head.rows is not None:
                 of_states[span].addmm_(from_rows, head.rows)
-                if of_rows is not None:
-                    of_rows += from_rows.T @ states[span]
-            if of_matrix is not None:
-                of_matrix += gradient.T @ states[span]
+                if ctx.needs_input_grad[2]:
+                    of_rows = _added(of_rows, from_rows.T @ states[span])
+            if ctx.needs_input_grad[1]:
+                of_matrix = _added(of_matrix, gradient.T @ states[span])
         ctx.save_for_backward(of_states, of_matrix, of_rows)
         return total
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from stoker.nn.head import Head
+from stoker.nn.head import Head, tie_sparsely
 from stoker.nn.projections import project
 from stoker.nn.token_rows import head_rows
 from stoker.tasks.chat.attention import PackedAttention, Rule
@@ -37,9 +37,8 @@ def is_fast(config: Any) -> bool:
 
 def install(model: Any) -> None:
     """The layers are still called as modules, so they can be sharded and recomputed."""
-    config, table = model.config, model.model.embed_tokens
-    # The head's gradient is dense, and the few rows of the embedding's are then added to it in place.
-    table.sparse = table.weight is model.lm_head.weight
+    config = model.config
+    tie_sparsely(model.model.embed_tokens, model.lm_head)
     for number, layer in enumerate(model.model.layers):
         attention = layer.self_attn
         own = config.sliding_window if config.model_type == "mistral" else None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import dropout, gelu
 
 from stoker.nn.attention import fused_attention
-from stoker.nn.head import Head
+from stoker.nn.head import Head, tie_sparsely
 from stoker.nn.projections import project
 from stoker.tasks.transcribe.features import log_mel, masked, mel_filters
 
@@ -23,6 +23,7 @@ def install(model: Any) -> None:
     encoder.register_buffer(
         "filters", torch.from_numpy(mel_filters(model.config.num_mel_bins)), persistent=False
     )
+    tie_sparsely(model.model.decoder.embed_tokens, model.proj_out)
     for layer in encoder.layers:
         layer.forward = partial(_encoder_layer, layer)
     for layer in model.model.decoder.layers:
