@@ -28,7 +28,7 @@ SETS = {
         "common-voice-tw/test.tsv",
         ["data.language=yoruba", "train.lr=2e-4", "train.epochs=4"],
     ),
-    "librispeech": ("train", "val", ["data.language=english", "train.lr=2e-5", "train.epochs=2"]),
+    "librispeech": ("train", "val", ["data.language=english", "train.lr=2e-5", "train.epochs=4"]),
 }
 START = {"attention": "sdpa", "rows": 4, "environment": KEPT_HEAP}
 CHANGES = [{"attention": "eager"}, {"rows": 1}, {"rows": 16}, {"environment": KEPT_HEAP | HUGE_PAGES}]

@@ -189,7 +189,7 @@ def test_a_long_recording_is_transcribed_whole_into_subtitles(english, real_data
 @pytest.mark.parametrize("format", ["transformers", "ctranslate2"])
 def test_exports_transcribe_in_their_runtimes(format, english):
     result = stoker.export(english, format=format, out="out")
-    assert result["same_tokens"] > 0.97 and result["same_texts"] >= 0.5
+    assert result["same_tokens"] > 0.97 and result["cer"] <= (0.15 if format == "ctranslate2" else 0)
     assert {"tokenizer.json", "preprocessor_config.json"} <= {file.name for file in Path("out").iterdir()}
 
 

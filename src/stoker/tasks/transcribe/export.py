@@ -18,6 +18,7 @@ from stoker.nn.blueprint import Blueprint
 from stoker.nn.pretrained import quiet
 from stoker.tasks.protocol import Export
 from stoker.tasks.transcribe import decoding, network
+from stoker.tasks.transcribe.metrics import error_rates
 from stoker.tasks.transcribe.samples import Speech
 from stoker.tasks.transcribe.vocabulary import Vocabulary
 
@@ -143,8 +144,8 @@ class Exporter:
     def _compared(
         self, model: Any, outputs: list[list[int]], texts: list[str], runtime: str, dtype: str
     ) -> dict[str, Any]:
-        vocabulary, gaps, same_texts = self._vocabulary, [], 0
-        for (samples, language), tokens, text in zip(self._clips, outputs, texts, strict=True):
+        vocabulary, gaps, own_texts = self._vocabulary, [], []
+        for (samples, language), tokens in zip(self._clips, outputs, strict=True):
             heard, prefix = (
                 network.encode(model, self._features(model, samples)),
                 vocabulary.prefix(language, timed=False),
@@ -160,17 +161,20 @@ class Exporter:
                     )
                 )
             (own,) = decoding.greedy(model, heard, torch.tensor([prefix]), vocabulary, self._limit)
-            same_texts += vocabulary.decode(own).split() == text.split()
+            own_texts.append(vocabulary.decode(own))
         if not (nats := float(np.mean(np.abs(gaps)))) <= TOLERANCE[dtype]:
             raise StokerError(
                 f"In {runtime}, the export is {nats:.3g} nats a token off. Nothing was written."
             )
         same = sum(gap == 0 for gap in gaps)
-        verdict = f"{same} of {len(gaps)} greedy tokens and {same_texts} of {len(texts)} transcripts agree"
+        # faster-whisper pads a clip's features, not its sound, so its transcripts may differ a little.
+        cer = error_rates(own_texts, texts, texts)["cer"]
+        verdict = f"{same} of {len(gaps)} greedy tokens are the model's own, "
+        verdict += f"and its transcripts differ in {cer:.1%} of their characters"
         return {
             "runtime": runtime,
             "verdict": verdict,
             "dtype": dtype,
             "same_tokens": same / len(gaps),
-            "same_texts": same_texts / len(texts),
+            "cer": cer,
         }
