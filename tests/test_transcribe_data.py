@@ -300,3 +300,16 @@ def test_subtitles_pair_with_one_recording_or_say_why_not(base):
     Path("talk.de.vtt").write_text(rolling.replace("so", "ti"))
     assert "several subtitles" in prepared(base, ".")[1].faults[0].cause
     assert [text for text, _ in read(base, "talk.de.vtt")] == ["do mi", "ti"]
+
+
+def test_silence_is_left_out_only_as_far_as_that_saves_a_window(base):
+    tone = np.pad(np.sin(np.arange(RATE // 4) / 3) / 2, RATE // 2)
+    write_sound("a.wav", [tone], RATE, "pcm_s16le")
+    Path("metadata.csv").write_text("file_name,text\n" + "a.wav,do\n" * 3)
+    speech, step = prepared(base, ".", train_timestamps=0)[1].splits["train"], Step(1, 1)
+    for count in (1, 3):
+        (unit,) = speech.units(np.arange(count), step)
+        sound = speech.batch([unit], step).tensors["audio"][0].numpy()
+        assert sound[sound != 0].tolist() == speech.audio(0)[speech.audio(0) != 0].tolist() * count
+        assert (np.flatnonzero(sound)[0] > RATE // 2) == (count == 1)
+    assert len(prepared(base, ".", train_trim=False)[1].splits["train"].units(np.arange(3), step)) == 3

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, PositiveInt, model_validator
 
-from stoker.spec import ModelName, ModelSection, Section, Share
+from stoker.spec import ModelName, ModelSection, Section, Share, TrainSection
 
 
 def _listed(value: Any) -> Any:
@@ -41,4 +41,12 @@ class TunedModel(ModelSection):
     def _quantised_weights_are_frozen(self) -> Self:
         if self.quantize != "none" and self.lora is None:
             raise ValueError("4-bit weights cannot be trained: leave out model.quantize, or use model.lora")
+        return self
+
+
+class TunedTrain(TrainSection):
+    @model_validator(mode="after")
+    def _nothing_frozen_by_depth(self) -> Self:
+        if self.freeze_early:
+            raise ValueError("this task has no train.freeze_early: choose the layers with model.lora.targets")
         return self

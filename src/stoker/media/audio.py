@@ -8,6 +8,7 @@ import av
 import numpy as np
 
 from stoker.media.encoded import BadFile
+from stoker.media.silence import silent_ends
 from stoker.media.store import Medium
 
 RATE = 16_000
@@ -31,7 +32,7 @@ SUFFIXES = (
 )
 # Not playlists, which would make the decoder open other files and addresses.
 CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,matroska,aiff,au,caf,nistsphere"
-RECORDINGS = Medium("recordings", np.int16, 1, 2)
+RECORDINGS = Medium("recordings", np.int16, 1, 2, silent_ends)
 
 
 def is_audio(name: str) -> bool:

@@ -17,9 +17,9 @@ from stoker.hardware import core_count
 from stoker.media.cache import Cache
 from stoker.media.encoded import BadFile, Encoded
 
-CACHE_VERSION = 1  # raise it when decoding gives other pixels
+CACHE_VERSION = 2  # raise it when decoding gives other values
 NOT_CACHED = -1
-INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4")])
+INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4"), ("ends", "i4", 2)])
 MAX_THREADS = 16
 
 Fit = Callable[[bytes], np.ndarray]
@@ -32,6 +32,7 @@ class Medium(NamedTuple):
     dtype: type
     depth: int
     per_thread: int  # files in flight at once, which bounds the scan's memory
+    ends: Callable[[np.ndarray], tuple[int, int]] | None = None  # finds the empty rows at either end
 
 
 IMAGES = Medium("images", np.uint8, 3, 16)
@@ -59,8 +60,9 @@ class DecodedStore:
         return self._index["digest"]
 
     @property
-    def heights(self) -> np.ndarray:
-        return self._index["height"]
+    def extents(self) -> np.ndarray:
+        """Each array's height, and the empty rows at its start and at its end."""
+        return np.column_stack([self._index["height"], self._index["ends"]]).astype(np.int64)
 
     @property
     def mapped_bytes(self) -> int:
@@ -74,14 +76,14 @@ class DecodedStore:
         readable = self.digests != 0
         if len(digests) == len(self.rows) and np.array_equal(digests[readable], self.digests[readable]):
             for position in np.flatnonzero(~readable & (digests != 0)).tolist():
-                self._index[position] = digests[position], NOT_CACHED, 0, 0
+                self._index[position] = digests[position], NOT_CACHED, 0, 0, (0, 0)
                 del self.causes[position]
 
     def values(self, position: int) -> np.ndarray:
         """Height x width x depth. Raises BadFile."""
-        digest, offset, height, width = self._index[position].item()
+        digest, offset, height, width, _ = self._index[position].item()
         if offset != NOT_CACHED and self._pixels is not None:
-            _, dtype, depth, _ = self._medium
+            dtype, depth = self._medium.dtype, self._medium.depth
             size = height * width * depth * np.dtype(dtype).itemsize
             return self._pixels[offset : offset + size].view(dtype).reshape(height, width, depth)
         content = self.files.read(self.rows[position])
@@ -129,7 +131,8 @@ class DecodedStore:
                         continue
                     digest, pixels = result
                     fits = reserve(pixels.nbytes)
-                    index[position] = digest, size if fits else NOT_CACHED, *pixels.shape[:2]
+                    ends = self._medium.ends(pixels) if self._medium.ends else (0, 0)
+                    index[position] = digest, size if fits else NOT_CACHED, *pixels.shape[:2], ends
                     if fits:
                         size += file.write(pixels.data)
             np.save(draft / "index.npy", index, allow_pickle=False)

@@ -15,10 +15,9 @@ from stoker.spec import (
     DataSection,
     ModelName,
     Spec,
-    TrainSection,
     absolute_path,
 )
-from stoker.spec_tuning import Lora, LoraOrNone, TunedModel, Words
+from stoker.spec_tuning import Lora, LoraOrNone, TunedModel, TunedTrain, Words
 
 TEMPLATES = ("model", "plain", "chatml", "firefly", "none")
 COLUMN_ROLES = ("prompt", "input", "response", "system", "history", "messages", "tools", "text")
@@ -54,15 +53,9 @@ class ChatModel(TunedModel):
     train_tokens: Words | None = None
 
 
-class ChatTrain(TrainSection):
+class ChatTrain(TunedTrain):
     metric: Literal["loss", "perplexity", "token_accuracy", "exact_match"] = "loss"
     generations: Annotated[NonNegativeInt, Field(le=32)] = 3
-
-    @model_validator(mode="after")
-    def _nothing_frozen_by_depth(self) -> Self:
-        if self.freeze_early:
-            raise ValueError("chat has no train.freeze_early: choose the layers with model.lora.targets")
-        return self
 
 
 class ChatSpec(Spec):

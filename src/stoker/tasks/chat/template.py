@@ -137,9 +137,8 @@ class Template:
             answer = whole[len(prompt) :]
         elif self._opening and whole.startswith(shared := prompt.removesuffix(self._opening)):
             answer = whole[len(shared) :]
-            if content.lstrip().startswith(
-                self._opening.strip()
-            ):  # then it holds the reasoning that is opened
+            # Such an answer holds the reasoning that the prompt has opened.
+            if content.lstrip().startswith(self._opening.strip()):
                 answer = content.lstrip().removeprefix(self._opening.strip()).lstrip()
         else:
             # Some templates move the system prompt or the tools, depending on which message is the last.

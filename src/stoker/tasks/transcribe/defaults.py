@@ -11,7 +11,9 @@ TINY_WIDTH, REFERENCE_BATCH = 384, 16
 
 def fill_recipe(spec: TranscribeSpec) -> None:
     spec.train.fill(join=spec.train.recipe == "fast")
-    spec.train.fill(timestamps=TIMED_SHARE if spec.train.join else 0.0, freeze_early=0.0)
+    spec.train.fill(
+        timestamps=TIMED_SHARE if spec.train.join else 0.0, trim=spec.train.join, freeze_early=0.0
+    )
 
 
 def fill_optimization(spec: TranscribeSpec, width: int, samples: int) -> None:

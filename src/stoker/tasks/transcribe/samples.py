@@ -1,5 +1,6 @@
 """A split's clips, joined into Whisper's windows for training and alone for validation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,14 +29,16 @@ INDEX = np.dtype(
         ("tokens", "i4"),
         ("digest", "u8"),
         ("speaker", "u8"),
+        ("lead", "i4"),  # the silence at its start
+        ("tail", "i4"),
     ]
 )
 TIMED_TOKENS = 3  # that a clip may add to a window besides its text: its own two, and a cut-off clip's
 CUT_OFF_SHARE = 0.75  # of the timed windows end within a clip, as the windows of a long recording do
 LEAST_CUT_OFF = RATE // 2
 TRIES = 8
-AMPLE_CPU_WINDOWS = 1
-DECODED_PER_WINDOW, MOST_DECODED = 8, 64
+AMPLE_CPU_WINDOWS = 2
+DECODED_PER_WINDOW, MOST_DECODED = 12, 64
 HOP, TIME_MASK, FEATURE_MASKS = 160, 20, 2
 MULTIPLE = 16  # of the decoder's length, so that kernels meet the same few shapes again
 
@@ -81,6 +84,7 @@ class Speech(Samples):
     ) -> None:
         self._stores, self.index, self._vocabulary, self._train = clips.stores, clips.index, vocabulary, train
         self._texts, self._places, self._weights = Texts(clips.texts), Texts(clips.places), weights
+        self._least = self.index["length"] - (self.index["lead"] + self.index["tail"]) * bool(train.trim)
         self._cost: float | None = None
         self.fingerprint = xxhash.xxh3_128_hexdigest(self.index["digest"].tobytes())
 
@@ -112,7 +116,7 @@ class Speech(Samples):
         return sum(store.mapped_bytes for store in self._stores)
 
     def largest(self, count: int) -> np.ndarray:
-        return np.resize(np.argsort(-self.index["length"], kind="stable")[:count], count)
+        return np.resize(np.argsort(-self._least, kind="stable")[:count], count)
 
     def validation_pass(self, micro_batch: int) -> int:
         """Without gradients a window takes far less memory, and decoding needs a batch to be fast."""
@@ -137,8 +141,8 @@ class Speech(Samples):
         most_tokens = vocabulary.most_labels - len(vocabulary.prefix(0, timed=False)) - 1
         windows: list[list[int]] = []
         rooms: list[list[int]] = []
-        for index in indices[np.argsort(-self.index["length"][indices], kind="stable")].tolist():
-            length, language, tokens = self.index[["length", "language", "tokens"]][index].item()
+        for index in indices[np.argsort(-self._least[indices], kind="stable")].tolist():
+            length, (language, tokens) = self._least[index], self.index[["language", "tokens"]][index].item()
             tokens += TIMED_TOKENS
             fits = (
                 at
@@ -195,12 +199,17 @@ class Speech(Samples):
         timed = bool(rng and rng.random() < (self._train.timestamps or 0) and has_room)
         clips: list[int] = []
         tokens, filled = vocabulary.prefix(language, timed), 0
+        # Only as much of the clips' silences is left out as the window needs.
+        lengths = self.index["length"][order].sum()
+        share = max(0, lengths - vocabulary.window) / max(1, lengths - self._least[order].sum())
         for index in order:
             try:
                 sound = self.audio(index)
             except BadFile as error:
                 skipped.append(Fault(self.name(index), str(error), "Restore its recording"))
                 continue
+            lead, tail = (math.ceil(share * size) for size in self.index[["lead", "tail"]][index].item())
+            sound = sound[lead : len(sound) - tail]
             # Alone, a transcript is as transformers labels it. Whisper's own segments begin with a space.
             (words,) = vocabulary.encode([" " * (timed or bool(clips)) + self.text(index)])
             audio[filled : filled + len(sound)] = sound

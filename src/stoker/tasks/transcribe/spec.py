@@ -1,11 +1,11 @@
 """The keys of the transcribe task."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from stoker.spec import DataSection, ModelName, Share, Spec, TrainSection
-from stoker.spec_tuning import TunedModel
+from stoker.spec import DataSection, ModelName, Share, Spec
+from stoker.spec_tuning import TunedModel, TunedTrain
 
 
 class TranscribeData(DataSection):
@@ -21,17 +21,12 @@ class TranscribeModel(TunedModel):
     freeze_encoder: bool = False
 
 
-class TranscribeTrain(TrainSection):
+class TranscribeTrain(TunedTrain):
     metric: Literal["wer", "cer", "wer_raw", "cer_raw", "loss"] = "wer"
     join: bool | None = None
+    trim: bool | None = None
     timestamps: Annotated[float, Field(ge=0, le=1)] | None = None
     spec_augment: Share = 0.0
-
-    @model_validator(mode="after")
-    def _nothing_frozen_by_depth(self) -> Self:
-        if self.freeze_early:
-            raise ValueError("transcribe has no train.freeze_early: use model.freeze_encoder")
-        return self
 
 
 class TranscribeSpec(Spec):
@@ -40,7 +35,7 @@ class TranscribeSpec(Spec):
     train: TranscribeTrain
 
     displaces: ClassVar[dict[str, tuple[str, ...]]] = Spec.displaces | {
-        "train.recipe": ("train.join", "train.timestamps")
+        "train.recipe": ("train.join", "train.trim", "train.timestamps")
     }
     eval_keys: ClassVar[tuple[str, ...]] = (
         *Spec.eval_keys,

@@ -43,7 +43,7 @@ class SplitReader:
             languages = self._languages(listing)  # before the slow part
             rows = np.unique([clip.recording for clip in listing.clips]).astype(np.int64)
             store = DecodedStore(listing.recordings, rows, Decode(), self._cache, RECORDINGS)
-            lengths = self._remember(f"{role}.{part}", store)
+            lengths, leads, tails = self._remember(f"{role}.{part}", store).T
             texts = [" ".join(clip.text.split()) for clip in listing.clips]
             # Half of a surrogate pair is no text, and is told below.
             encoded = self._vocabulary.encode([text.encode(errors="replace").decode() for text in texts])
@@ -62,6 +62,9 @@ class SplitReader:
                         round(min(time * RATE, lengths[position])) for time in (clip.start, clip.end)
                     )
                     content = f"{store.digests[position]} {start} {end} {text} {languages[clip.language]}"
+                    silences = (
+                        (leads[position], tails[position]) if end - start == lengths[position] else (0, 0)
+                    )
                     speaker = _digest(clip.speaker) if clip.speaker else 0
                     entries.append(
                         (
@@ -73,13 +76,12 @@ class SplitReader:
                             max(count, len(tokens)),
                             _digest(content),
                             speaker,
+                            *silences,
                         )
                     )
                     kept.append((text, clip.place))
             stores.append(store)
-            if len(listing.clips) > 2 * len(rows) and store.mapped_bytes < 2 * store.heights.sum(
-                dtype=np.int64
-            ):
+            if len(listing.clips) > 2 * len(rows) and store.mapped_bytes < 2 * lengths.sum():
                 self.data.warnings.append(
                     "Some long recordings do not fit the cache, and are decoded whole for each clip. "
                     "That is very slow: raise run.cache_gb."
@@ -146,17 +148,16 @@ class SplitReader:
                 )
 
     def _remember(self, name: str, store: DecodedStore) -> np.ndarray:
-        """Returns each recording's length. One that has gone bad since the run began keeps its place."""
-        earlier = (bytes.fromhex(self._earlier_digests.get(key, "")) for key in (name, f"{name}.lengths"))
-        digests, lengths = (np.frombuffer(content, "<u8") for content in earlier)
-        store.keep_places(digests)
-        own = store.heights.astype("<u8")
-        own = np.where(own == 0, lengths, own) if len(lengths) == len(own) else own
-        self.data.digests |= {
-            name: store.digests.astype("<u8").tobytes().hex(),
-            f"{name}.lengths": own.tobytes().hex(),
-        }
-        return own.astype(np.int64)
+        """Returns the recordings' extents. One that has gone bad since the run began keeps its place."""
+        digests, extents = (
+            bytes.fromhex(self._earlier_digests.get(key, "")) for key in (name, f"{name}.extents")
+        )
+        store.keep_places(np.frombuffer(digests, "<u8"))
+        own, earlier = store.extents, np.frombuffer(extents, "<i4").reshape(-1, 3)
+        own = np.where(own[:, :1] == 0, earlier, own) if len(earlier) == len(own) else own
+        self.data.digests[name] = store.digests.astype("<u8").tobytes().hex()
+        self.data.digests[f"{name}.extents"] = own.astype("<i4").tobytes().hex()
+        return own
 
     def _limit(self, listings: list[Listing]) -> None:
         if limit := self._spec.data.limit:
