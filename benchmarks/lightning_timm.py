@@ -4,20 +4,17 @@ import argparse
 import csv
 import json
 import math
-import time
 from pathlib import Path
 
 import lightning
 import timm
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from timm.optim import param_groups_weight_decay
+from lightning_base import TUNED_TRAINER, Module, trial_trainer
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
-
-UNTIMED_STEPS = 4
 
 
 class ImageTable(Dataset):
@@ -35,45 +32,14 @@ class ImageTable(Dataset):
         return self.transform(default_loader(path)), self.classes.index(label)
 
 
-class Classifier(lightning.LightningModule):
-    def __init__(self, network: torch.nn.Module, spec: dict, tuned: bool) -> None:
-        super().__init__()
-        self.layout = torch.channels_last if tuned else torch.contiguous_format
-        self.network, self.settings, self.tuned = network.to(memory_format=self.layout), spec["train"], tuned
-        self.step_ends: list[float] = []
-
+class Classifier(Module):
     def training_step(self, batch: list[torch.Tensor], _index: int) -> torch.Tensor:
-        logits = self.network(batch[0].contiguous(memory_format=self.layout))
-        loss = cross_entropy(logits, batch[1], label_smoothing=self.settings["label_smoothing"])
+        loss = cross_entropy(self(batch[0]), batch[1], label_smoothing=self.settings["label_smoothing"])
         self.log("loss", loss)
         return loss
 
-    def on_train_batch_end(self, *_args: object) -> None:
-        self.step_ends.append(time.perf_counter())
-
     def validation_step(self, batch: list[torch.Tensor], _index: int) -> None:
-        logits = self.network(batch[0].contiguous(memory_format=self.layout))
-        self.log("accuracy", (logits.argmax(1) == batch[1]).float().mean(), batch_size=len(logits))
-
-    def configure_optimizers(self) -> dict:
-        groups = param_groups_weight_decay(
-            self.network, self.settings["weight_decay"], getattr(self.network, "no_weight_decay", set)()
-        )
-        optimizer = torch.optim.AdamW(groups, self.settings["lr"], fused=self.tuned or None)
-        total = self.trainer.estimated_stepping_batches
-        warmup = max(1, round(self.settings["warmup"] * total))
-
-        def factor(done: int) -> float:
-            if done < warmup:
-                return (done + 1) / warmup
-            return (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2
-
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, **_settings: object) -> None:
-        # Lightning's own clipping refuses a fused optimizer.
-        torch.nn.utils.clip_grad_norm_(self.parameters(), self.settings["clip"])
+        self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean(), batch_size=len(batch[1]))
 
 
 def main() -> None:
@@ -114,22 +80,15 @@ def main() -> None:
 
     options: dict = {"callbacks": [ModelCheckpoint(monitor="accuracy", mode="max")]}
     if args.trial_steps:
-        options = {"max_steps": args.trial_steps, "limit_val_batches": 0, "enable_checkpointing": False}
+        options = trial_trainer(args.trial_steps)
     if args.tuned:
-        options |= {
-            "precision": "bf16-mixed",
-            "benchmark": True,
-            "num_sanity_val_steps": 0,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-        }
+        options |= TUNED_TRAINER
     trainer = lightning.Trainer(max_epochs=train["epochs"], devices=1, **options)
     model = Classifier(network, args.spec, args.tuned)
     trainer.fit(model, loader("train"), loader("val"))
-    timed = model.step_ends[UNTIMED_STEPS:]
     result = {
         "accuracy": float(trainer.callback_metrics.get("accuracy", math.nan)),
-        "step_seconds": (timed[-1] - timed[0]) / (len(timed) - 1),
+        "step_seconds": model.step_seconds(),
     }
     print("\n" + json.dumps(result))
 

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from statistics import mean
 from subprocess import SubprocessError
 from typing import NamedTuple
 
@@ -36,6 +37,19 @@ def run_stoker(task: str, keys: list[str], run: Path | None = None) -> tuple[Res
         result = Result(seconds, peak, summary(run))
         print("stoker", *keys[-2:], seconds, peak, result.figures["best"], file=sys.stderr)
         return result, yaml.safe_load((run / "spec.yaml").read_text())
+
+
+def cells(results: list[Result], scores: list[dict], names: tuple[str, ...]) -> list[str]:
+    times = [result.seconds for result in results]
+    row = [
+        f"{mean(times):.0f} ({min(times):.0f}-{max(times):.0f})",
+        f"{max(one.peak_bytes for one in results) / 1e9:.1f}",
+    ]
+    return row + [spread([one[name] for one in scores]) for name in names]
+
+
+def spread(values: list[float]) -> str:
+    return f"{mean(values):.1%} ({', '.join(f'{100 * value:.1f}' for value in values)})"
 
 
 class Peer(NamedTuple):

@@ -13,7 +13,7 @@ from statistics import mean
 
 import numpy as np
 from runs import print_table
-from side_by_side import HUGE_PAGES, KEPT_HEAP, Peer, Result, run_stoker
+from side_by_side import HUGE_PAGES, KEPT_HEAP, Peer, cells, run_stoker
 
 import stoker
 from stoker.media import audio
@@ -52,18 +52,6 @@ def long_form_wer(run: Path, val: Path) -> float:
     return error_rates([" ".join(texts)], [stoker.load(run)(recording)["text"]], ["joined"])["wer"]
 
 
-def cells(results: list[Result], scores: list[dict], names: tuple[str, ...]) -> list[str]:
-    times = [result.seconds for result in results]
-    row = [
-        f"{mean(times):.0f} ({min(times):.0f}-{max(times):.0f})",
-        f"{max(one.peak_bytes for one in results) / 1e9:.1f}",
-    ]
-    for name in names:
-        values = [one[name] for one in scores]
-        row.append(f"{mean(values):.1%} ({', '.join(f'{100 * value:.1f}' for value in values)})")
-    return row
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -72,6 +60,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--peer-runs", type=int, default=3, help="for how many of the seeds the peer runs")
     parser.add_argument("--peer-switches", type=json.loads, help="JSON, in place of the search for the best")
     args = parser.parse_args()
     if args.data is None:
@@ -89,7 +78,7 @@ def main() -> None:
                 scores.append(result.figures["best"] | {"long": long_form_wer(Path(folder) / "run", val)})
                 spec = for_the_peer(spec, Path(folder))
                 tuned = tuned or TRAINER.tune(spec, START, CHANGES)
-                theirs.append(TRAINER.run(spec, tuned))
+                theirs += [TRAINER.run(spec, tuned)] if len(theirs) < args.peer_runs else []
         ratio = mean(one.seconds for one in theirs) / mean(one.seconds for one in own)
         print(f"\n{name}: stoker is {ratio:.2f} times as fast. Trainer's switches: {tuned}\n")
         rows = [

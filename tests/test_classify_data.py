@@ -12,8 +12,8 @@ from pyarrow import parquet
 
 import stoker
 from stoker.spec_loader import load_spec
-from stoker.tasks.classify.splits import choose_holdout
 from stoker.tasks.classify.task import Classify
+from stoker.tasks.image_splits import choose_holdout
 
 
 def scan(keys, **data):

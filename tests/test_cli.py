@@ -61,10 +61,15 @@ def test_one_bad_input_does_not_cost_the_other_predictions(trained):
         (["train", "classify", "data.train=x", "train.epoch=3"], "Did you mean train.epochs?"),
         (["train", "clasify"], "Did you mean classify?"),
         (["eval", "."], "is not a run"),
-        (["export", ".", "--format", "tflite", "--out", "x"], "no format tflite"),
+        (["export", "RUN", "--format", "tflite", "--out", "x"], "no format tflite"),
+        (["export", "RUN", "--dtype", "int4", "--out", "x.onnx"], "one of fp32, fp16, int8"),
+        (["prune", "RUN", "--out", "x"], "Give either --ratio"),
+        (["prune", "RUN", "--ratio", "80", "--out", "x"], "less than 1"),
+        (["train", "segment", "data.train=x", "data.masks=y"], "Did you mean data.val_masks?"),
     ],
 )
-def test_mistakes_exit_2_before_torch_loads(arguments, message):
+def test_mistakes_exit_2_before_torch_loads(arguments, message, trained):
+    arguments = [trained if word == "RUN" else word for word in arguments]
     command = [sys.executable, "-X", "importtime", *STOKER[1:], *arguments]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2

@@ -20,9 +20,11 @@ from helpers import (
     write_images,
 )
 from safetensors.torch import load_file
+from segment_helpers import TINY_UNET, scenes
 
 from stoker.runs.folder import Run
 from stoker.tasks.registry import TASKS
+from stoker.tasks.segment.demo import write_scenes
 from stoker.tasks.transcribe.demo import write_config, write_tunes
 
 # Neither the batch nor the validation set divides among 2 or 3 processes, and an epoch ends on 2 samples.
@@ -45,6 +47,24 @@ def classify(folder):
     return Case(
         TINY_VIT | data | {"train.class_weights": {"red": 4}, "train.randaugment": 9},
         TINY_CNN | data | random | {"train.randaugment": 9, "train.start_size": 0.5},
+    )
+
+
+def segment(folder):
+    """12 training and 7 validation images. When tiled, one has more tiles than a call takes."""
+    data = scenes(folder, size=(32, 48))
+    write_scenes(folder / "val", 1, seed=2, size=(32, 144))
+    data |= {
+        "data.test": data["data.val"],
+        "data.test_masks": data["data.val_masks"],
+        "train.zoom": [0.7, 1.4],
+    }
+    normless = {"decoder_channels": [16, 16, 8, 8, 8], "decoder_use_norm": False}
+    smooth = {"model.name": "test_convnext", "model.args": normless, "data.scale": 1}
+    random = {"model.args": TINY_UNET["model.args"] | {"drop_path_rate": 0.2}, "train.flip_vertical": True}
+    return Case(
+        TINY_UNET | data | smooth | {"train.class_weights": "balanced", "train.l2": 1e-4},
+        TINY_UNET | data | random | {"data.image_size": 64, "train.start_size": 0.5},
     )
 
 
@@ -74,7 +94,7 @@ def transcribe(folder):
     )
 
 
-CASES = {"classify": classify, "chat": chat, "transcribe": transcribe}
+CASES = {"classify": classify, "segment": segment, "chat": chat, "transcribe": transcribe}
 
 LAYOUTS = {
     "micro-1": "run.micro_batch=1",
@@ -111,7 +131,10 @@ class Contract:
         assert losses("run") == pytest.approx(losses(self.reference), abs=1e-5)
         for split in ("val", "test"):
             expected = scores(self.reference, split)
-            assert scores("run", split) == [pytest.approx(line, abs=1e-5) for line in expected]
+            for line, wanted in zip(scores("run", split), expected, strict=True):
+                assert line["loss"] == pytest.approx(wanted["loss"], abs=1e-5)
+                # Among thousands of pixels, rounding tips a tied one.
+                assert line == pytest.approx(wanted, abs=1e-3 if "miou" in line else 1e-5)
             assert expected[0]["samples"] == 7
         # Adam turns the rounding of a gradient that should be zero into a whole step.
         loose = {"rtol": 0, "atol": 2e-3}

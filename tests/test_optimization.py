@@ -58,7 +58,7 @@ def test_rates_by_layer_and_by_group():
     train = train_section(
         lr=1, layer_decay=0.5, weight_decay=0.1, lr_groups={"blocks.0.mlp": 7, "*.qkv.bias": 9}
     )
-    groups = parameter_groups(model, layers_by_depth(model), train)
+    groups = parameter_groups(model, layers_by_depth(model, ["head.weight", "head.bias"]), train)
     found = {
         id(weight): (group["lr"], group["weight_decay"]) for group in groups for weight in group["params"]
     }

@@ -1,6 +1,6 @@
 """Train, validate and export PyTorch models from one small spec."""
 
-from stoker.api import check, demo, eval, export, load, predict, score, train
+from stoker.api import check, demo, eval, export, latency, load, predict, prune, score, train
 from stoker.errors import InputError, StokerError, Stopped
 
 __version__ = "0.1.0"
@@ -13,8 +13,10 @@ __all__ = [
     "demo",
     "eval",
     "export",
+    "latency",
     "load",
     "predict",
+    "prune",
     "score",
     "train",
 ]

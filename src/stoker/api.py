@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.commands import launching
+from stoker.commands import launching, pruning
+from stoker.deploy.options import OnnxOptions, deepstream_files, require_batch
 from stoker.errors import InputError
 from stoker.files import to_json
 from stoker.runs.folder import Run
 from stoker.runs.resuming import Job, asked_again
 from stoker.spec import Spec
 from stoker.spec_loader import Override, load_spec, parse_overrides
-from stoker.tasks.registry import TASKS, task_type
+from stoker.tasks.registry import TASKS, spec_type, task_type
 
 if TYPE_CHECKING:
     from stoker.commands.using import TrainedRun
@@ -78,9 +79,60 @@ def predict(run: PathLike, *inputs: Any, out: PathLike | None = None, **options:
         return list(map(copied, predictor.predict_all(each)))
 
 
-def score(task: str, truth: PathLike, predicted: PathLike) -> dict[str, Any]:
+def score(task: str, truth: PathLike, predicted: PathLike, *overrides: Override) -> dict[str, Any]:
     """The task's metrics for predictions that any tool wrote."""
-    return task_type(task).score(Path(truth), Path(predicted))
+    keys, known = parse_overrides(overrides), spec_type(task).score_keys
+    for key in keys:
+        if ".".join(key.split(".")[:2]) not in known:
+            raise InputError(f"score {task} does not take {key}. It takes {', '.join(known) or 'no keys'}.")
+    return task_type(task).score(Path(truth), Path(predicted), keys)
+
+
+def prune(
+    run: PathLike,
+    *overrides: Override,
+    out: PathLike,
+    ratio: float | None = None,
+    threshold: float | None = None,
+    fresh: bool = False,
+) -> dict[str, Any]:
+    """Removes channels, retrains into the run `out`, and compares the two. The same call again resumes."""
+    if (ratio is None) == (threshold is None):
+        raise InputError("Give either --ratio, the share of the parameters to remove, or --threshold.")
+    original, keys = Run(run), parse_overrides(overrides)
+    aim = {"model.prune.ratio": ratio, "model.prune.threshold": threshold, "run.dir": Path(out)}
+    base = pruning.retraining_keys(original, keys)
+    if (base | keys)["data.val"] is None:  # refuses data of which another part would be held out
+        _open(
+            original, {key: keys[key] for key in keys if key.startswith("data.train")}, reads_training=True
+        ).scores()
+    pruned = train(base, keys, aim, fresh=fresh)
+    if not launching.is_first_process():
+        return {}
+    result = pruning.comparison(original, pruned, keys)
+    with pruned.locked():
+        pruned.write_summary(pruned.summary | {"pruning": result})
+    return {"run": str(pruned)} | result
+
+
+def latency(
+    model: PathLike, *overrides: Override, batch_size: int | None = None, calls: int | None = None
+) -> dict[str, Any]:
+    """The time of one inference by a run's model or an ONNX file, after a warm-up."""
+    require_batch(batch_size)
+    if calls is not None and calls < 1:
+        raise InputError("--calls is 1 or more.")
+    path, keys = Path(model).expanduser(), parse_overrides(overrides)
+    if path.is_dir():
+        return _open(path, keys).latency(batch_size, calls)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a run folder or an ONNX file.")
+    if keys:
+        raise InputError(f"{next(iter(keys))} is a key of a run, and {path} is a file.")
+
+    from stoker.deploy.latency import of_file
+
+    return of_file(path, batch_size, calls)
 
 
 def export(
@@ -90,8 +142,12 @@ def export(
     out: PathLike,
     dtype: str | None = None,
     force: bool = False,
+    **onnx_options: Any,
 ) -> dict[str, Any]:
-    """Writes the best model for another runtime, after comparing the two on validation samples."""
+    """Writes the best model for another runtime, after comparing the two on validation samples.
+
+    An ONNX file also takes `opset`, `batch_size`, `output` and `deepstream`.
+    """
     formats = Run(run).read_spec({}).formats
     if (format := (format or next(iter(formats))).lower()) not in formats:
         raise InputError(f"There is no format {format} for this run. The formats are: {', '.join(formats)}.")
@@ -100,13 +156,19 @@ def export(
         raise InputError(f"--out names the file to write, which ends in {suffix}: {path} does not.")
     if path.resolve().is_relative_to(Run(run).model_folder.resolve()):
         raise InputError(f"{path} is the run's own model. Choose another --out.")
-    is_replaceable = path.is_file() if suffix else path.is_dir()
-    is_empty_folder = not suffix and path.is_dir() and not any(path.iterdir())
-    if path.exists() and not (is_empty_folder or (force and is_replaceable)):
-        raise InputError(
-            f"{path} exists. Choose another --out{', or pass --force' if is_replaceable else ''}."
-        )
-    return _open(run, keys).export(format, path, dtype, needs_samples=_names_validation_data(keys))
+    options = OnnxOptions(dtype or "fp32", **onnx_options) if format == "onnx" else dtype
+    if onnx_options and format != "onnx":
+        raise InputError(f"--{next(iter(onnx_options)).replace('_', '-')} is for ONNX files.")
+    for place in (path, *(deepstream_files(path) if onnx_options.get("deepstream") else ())):
+        is_replaceable = place.is_file() if suffix else place.is_dir()
+        is_empty_folder = not suffix and place.is_dir() and not any(place.iterdir())
+        if place.exists() and not (is_empty_folder or (force and is_replaceable)):
+            raise InputError(
+                f"{place} exists. Choose another --out{', or pass --force' if is_replaceable else ''}."
+            )
+    return _open(run, keys, reads_training=True).export(
+        format, path, options, needs_samples=_names_validation_data(keys)
+    )
 
 
 def demo(task: str = "classify", folder: PathLike = "runs/demo") -> tuple[Run, list[dict[str, Any]]]:
@@ -155,18 +217,20 @@ def _names_validation_data(keys: Mapping[str, Any]) -> bool:
     return any(key.split(".")[:2] == ["data", "val"] for key in keys)
 
 
-def _open(path: PathLike, keys: dict[str, Any]) -> "TrainedRun":
+def _open(path: PathLike, keys: dict[str, Any], reads_training: bool = False) -> "TrainedRun":
     run = Run(path)
     # The device that trained a model says nothing of the one that uses it.
     anew: dict[str, Any] = {"run.device": None, "run.workers": None}
     if _names_validation_data(keys):
         anew["data.limit"] = None
     spec = run.read_spec(anew | keys)
+    known = [
+        *spec.eval_keys,
+        *(key for key in spec.places() if reads_training and key.startswith("data.train")),
+    ]
     for key in keys:
-        if not key.startswith("run.") and ".".join(key.split(".")[:2]) not in spec.eval_keys:
-            raise InputError(
-                f"{key} is settled by training. Here you can set run.* and {', '.join(spec.eval_keys)}."
-            )
+        if not key.startswith("run.") and ".".join(key.split(".")[:2]) not in known:
+            raise InputError(f"{key} is settled by training. Here you can set run.* and {', '.join(known)}.")
     run.best_model()
 
     from stoker.commands.using import TrainedRun

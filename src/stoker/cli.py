@@ -36,6 +36,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-3.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Move an earlier run aside and start again.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Let the model run code of its own.")]
 
 
@@ -71,9 +72,7 @@ def demo(task: Annotated[str, typer.Argument()] = "classify") -> None:
 def train(
     spec: SpecArgument,
     overrides: Overrides = None,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Move an earlier run aside and start again.")
-    ] = False,
+    fresh: Fresh = False,
     trust: Trust = False,
 ) -> None:
     """Train a model. The same command again resumes.
@@ -122,7 +121,9 @@ def predict(
         list[str] | None,
         typer.Argument(metavar="[INPUT]...", help="Files, folders or prompts, and run.KEY=VALUE."),
     ] = None,
-    out: Annotated[str | None, typer.Option(help="A folder for predictions.jsonl, and subtitles.")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="A folder for predictions.jsonl, and masks or subtitles.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="chat: sample, if above 0.")] = None,
     top_p: Annotated[float | None, typer.Option(help="chat: sample among this share of the odds.")] = None,
     seed: Annotated[int | None, typer.Option(help="chat: of the sampling.")] = None,
@@ -173,9 +174,43 @@ def _typed_lines() -> Iterator[str]:
 
 
 @app.command()
-def score(task: str, truth: str, predicted: str, json: AsJson = False) -> None:
+def score(task: str, truth: str, predicted: str, overrides: Overrides = None, json: AsJson = False) -> None:
     """Score predictions that any tool wrote."""
-    _print_metrics(api.score(task, truth, predicted), json)
+    _print_metrics(api.score(task, truth, predicted, overrides or []), json)
+
+
+@app.command()
+def prune(
+    run: RunArgument,
+    out: Annotated[str, typer.Option(help="The new run's folder.")],
+    overrides: Overrides = None,
+    ratio: Annotated[float | None, typer.Option(help="The share of the parameters to remove.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="TAO's: keep filters whose norm is above it.")
+    ] = None,
+    fresh: Fresh = False,
+    json: AsJson = False,
+) -> None:
+    """Remove whole channels, retrain with the original as teacher, and compare the two.
+
+    Example: stoker prune runs/roads --ratio 0.8 --out runs/roads-small
+    """
+    if result := api.prune(run, overrides or [], out=out, ratio=ratio, threshold=threshold, fresh=fresh):
+        print(to_json(result) if json else printing.pruning(result))
+
+
+@app.command()
+def latency(
+    model: Annotated[str, typer.Argument(metavar="RUN_OR_FILE", help="A run folder or an ONNX file.")],
+    overrides: Overrides = None,
+    batch_size: Annotated[int | None, typer.Option(help="1 by default.")] = None,
+    calls: Annotated[int | None, typer.Option(help="How many to time. By default 3 seconds' worth.")] = None,
+    json: AsJson = False,
+    trust: Trust = False,
+) -> None:
+    """Time inference: the mean and percentiles, after a warm-up."""
+    result = api.latency(model, _keys(overrides, trust), batch_size=batch_size, calls=calls)
+    print(to_json(result) if json else printing.latency(result))
 
 
 @app.command()
@@ -186,13 +221,19 @@ def export(
     format: Annotated[
         str | None, typer.Option(help="onnx; merged, adapter or gguf; transformers or ctranslate2.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of the weights, such as f16 or q8_0.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of the weights: fp16 or int8; f16 or q8_0.")] = None,
+    opset: Annotated[int | None, typer.Option(help="onnx: from 11 to 22.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="onnx: fix the whole shape, at this batch.")] = None,
+    output: Annotated[str | None, typer.Option(help="onnx: logits, probabilities or ids.")] = None,
+    deepstream: Annotated[bool, typer.Option("--deepstream", help="onnx: add labels and a config.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
     trust: Trust = False,
 ) -> None:
     """Write the best model for another runtime, and compare the two there."""
     keys = _keys(overrides, trust)
-    print(printing.export(api.export(run, keys, format=format, out=out, dtype=dtype, force=force)))
+    options = {"opset": opset, "batch_size": batch_size, "output": output, "deepstream": deepstream or None}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    print(printing.export(api.export(run, keys, format=format, out=out, dtype=dtype, force=force, **given)))
 
 
 def _print_metrics(metrics: dict[str, Any], json: bool) -> None:

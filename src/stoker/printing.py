@@ -13,7 +13,7 @@ MAX_CLASSES_IN_MATRIX = 20
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
     """The first column to the left, the others to the right."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[wording.printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
@@ -59,6 +59,13 @@ def check(result: dict[str, Any]) -> str:
             f"of {wording.gigabytes(plan['device_memory_bytes'])} in each process{host}",
             f"Time    roughly {wording.duration(plan['seconds'])}",
         ]
+    if shares := result.get("pixel_shares"):
+        rows = [[name, *(f"{own[name]:.2%}" for own in shares.values())] for name in shares["train"]]
+        lines.append(
+            indent(_table([["Pixels", *shares], *rows]), " " * 8).replace(
+                " " * 8 + "Pixels", "Pixels" + " " * 8, 1
+            )
+        )
     lines.append(f"Faults  {len(result['faults']) or 'none'}")
     lines += [f"  {Fault(**fault)}" for fault in result["faults"]]
     if "example" in result:
@@ -70,4 +77,36 @@ def check(result: dict[str, Any]) -> str:
 
 
 def export(result: dict[str, Any]) -> str:
-    return f"{result['path']}: in {result['runtime']}, on {result['compared_on']}, {result['verdict']}"
+    lines = [f"{result['path']}: in {result['runtime']}, on {result['compared_on']}, {result['verdict']}"]
+    if name := result.get("metric"):
+        own, original = (wording.metric(name, result[key]) for key in ("file_metric", "run_metric"))
+        lines.append(f"{name}: {own} for the file, {original} for the run")
+    if files := result.get("deepstream"):
+        lines.append(f"Beside it: {files['labels']} and {files['config']}. {files['caveat'] or ''}".rstrip())
+    return "\n".join(lines)
+
+
+def pruning(result: dict[str, Any]) -> str:
+    name = result["metric"]
+    columns = [
+        [
+            side,
+            f"{(own := result[side])['parameters']:,}",
+            f"{own['operations'] / 1e9:.3g} GFLOP",
+            f"{own['latency_ms']:.3g} ms",
+            wording.metric(name, own[name]),
+        ]
+        for side in ("before", "after")
+    ]
+    rows = zip(["", "parameters", "operations", "latency", name], *columns, strict=True)
+    return f"{result['run']}: {result['ratio']:.1%} of the parameters removed\n{_table(list(rows))}"
+
+
+def latency(result: dict[str, Any]) -> str:
+    rows = [
+        [name.removesuffix("_ms"), f"{value:.2f} ms"]
+        for name, value in result.items()
+        if name.endswith("_ms")
+    ]
+    calls = wording.counted(result["calls"], "call")
+    return f"{calls} at batch {result['batch_size']}, in {result['runtime']}\n{_table(rows)}"

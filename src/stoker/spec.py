@@ -162,6 +162,8 @@ class TrainSection(Section):
     momentum_dtype: Literal["bf16", "fp32"] = "bf16"
     variance_dtype: Literal["bf16", "fp32"] = "bf16"
     kahan: bool = True
+    l1: NonNegativeFloat = 0.0
+    l2: NonNegativeFloat = 0.0
     clip: NonNegativeFloat = 1.0
     average: Share = 0.0
 
@@ -220,6 +222,8 @@ class Spec(Section):
     }
     # The keys outside `run` that may differ from the run's own when its model is scored.
     eval_keys: ClassVar[tuple[str, ...]] = ("data.val", "data.limit", "data.skip_bad")
+    # The keys that say how `score` reads its files.
+    score_keys: ClassVar[tuple[str, ...]] = ()
 
     # What `export` writes, the default first: a file's suffix, or None for a folder.
     formats: ClassVar[dict[str, str | None]] = {"onnx": ".onnx"}
@@ -233,6 +237,10 @@ class Spec(Section):
                 "Use run.strategy=ddp without run.offload, or adamw"
             )
         return self
+
+    def places(self) -> list[str]:
+        """The keys that name what is known by its content, and so may move."""
+        return [f"data.{split}" for split in SPLITS]
 
     def computed(self, only_given: bool = False) -> dict[str, Any]:
         """The keys that say what is computed, by dotted name."""

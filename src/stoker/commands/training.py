@@ -109,7 +109,7 @@ class _Attempt:
         return None
 
     def _require_agreement(self) -> None:
-        paths = ("data.train", "data.val", "data.test")  # these may differ, where the content does not
+        paths = self._spec.places()
         own = {key: value for key, value in self._spec.computed().items() if key not in paths}
         own |= {"the data": self._identity, "the precision": self._device.precision}
         own |= {"run.dir, which must be on storage that all share": self._resuming}

@@ -3,67 +3,146 @@
 import json
 import logging
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor, nn
 
-from stoker.errors import StokerError, import_extra
-from stoker.tasks.protocol import Graph
+from stoker.deploy import deepstream
+from stoker.deploy.graph import INPUT, ExportedModel, Graph
+from stoker.deploy.options import OnnxOptions
+from stoker.errors import InputError, StokerError, import_extra
+from stoker.tasks.vision import VisionTask
 
 TOLERANCE = 1e-3  # of the largest output
+TIED_IDS = 1e-3  # the share of ids that rounding may turn
+# How far a narrowed file may be from the model: in the outputs' own spread, or as a share of the ids.
+NARROW_TOLERANCE = {"fp16": 0.05, "int8": 0.5}
+FIRST_DYNAMO_OPSET = 18
 
 
-def export_onnx(graph: Graph, out: Path) -> dict[str, Any]:
-    runtime = import_extra("onnxruntime", "export")
+def export_onnx(
+    task: VisionTask,
+    model: nn.Module,
+    options: OnnxOptions,
+    example: Tensor,
+    calibration: Callable[[], Iterable[Tensor]],
+    out: Path,
+) -> tuple[ExportedModel, dict[str, Any]]:
+    """`example` and `calibration` give normalised images."""
+    import_extra("onnxruntime", "export")
     import_extra("onnxscript", "export")
-    _convert(graph).save(out)  # past 2 GB the weights lie in a second file
-    return _compare(graph, runtime.InferenceSession(out, providers=["CPUExecutionProvider"]))
+    from stoker.deploy import narrowing
+
+    graph, interface, data = Graph(model, task.spec.data, options), task.interface(), task.spec.data
+    example, classes = graph.input_for(example), len(interface.labels)
+    preprocessing = (
+        {"exif_transpose": True, "colour": "RGB", "interpolation": "bilinear", "antialias": True}
+        | interface.preprocessing
+        | {"divide_by": 255, "mean": data.mean, "std": graph.std, "layout": "NCHW"}
+    )
+    metadata = {"labels": interface.labels, "preprocessing": preprocessing}
+    with _quiet():
+        _convert(graph, example, metadata, out)
+        exported = ExportedModel(graph, out, classes)
+        result = _compare(graph, exported, example, "fp32")
+        if options.dtype != "fp32":
+            if options.dtype == "fp16":
+                narrowing.to_fp16(out)
+            else:
+                narrowing.to_int8(out, map(graph.input_for, calibration()), options.batch_size)
+            out.with_name(f"{out.name}.data").unlink(missing_ok=True)
+            exported = ExportedModel(graph, out, classes)
+            result = _compare(graph, exported, example, options.dtype)
+    if options.deepstream:
+        is_dense = exported(example[:1]).ndim > 2
+        result["deepstream"] = deepstream.write(out, interface, preprocessing, task.size, is_dense, options)
+    return exported, result | {"dtype": options.dtype}
 
 
-def _convert(graph: Graph) -> Any:
+@contextmanager
+def _quiet() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _convert(graph: Graph, example: Tensor, metadata: dict[str, Any], out: Path) -> None:
+    import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    options = graph.options
     # The exporter would take a batch of one for a constant.
-    example = torch.cat([graph.example[:1]] * 2)
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    inputs = (torch.cat([example[:1]] * (options.batch_size or 2)),)
+    names: dict[str, Any] = {
+        "input_names": [INPUT],
+        "output_names": [options.output],
+        "opset_version": options.opset,
+    }
+    free = None if options.batch_size else {0: "batch"}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        if options.opset and options.opset < FIRST_DYNAMO_OPSET:
+            axes = {INPUT: free, options.output: free} if free else None
+            torch.onnx.export(graph, inputs, out, dynamic_axes=axes, dynamo=False, **names)
+            model = onnx_ir.load(out)
+        else:
             program = torch.onnx.export(
-                graph.module.eval(),
-                (example,),
-                input_names=[graph.input_name],
-                output_names=[graph.output_name],
-                dynamic_shapes=({0: "batch"},),
-                dynamo=True,
-                verbose=False,
+                graph, inputs, dynamic_shapes=(free,), dynamo=True, verbose=False, **names
             )
-    finally:
-        logger.setLevel(level)
-    assert program
-    ClearMetadataAndDocStringPass()(program.model)  # each node records a stack trace, with local paths
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in graph.metadata.items()})
-    return program
+            assert program
+            model = program.model
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"This model cannot be exported: {cause}. Try another --opset or --batch-size."
+        ) from None
+    if options.opset not in (None, model.opset_imports[""]):
+        raise InputError(f"This model cannot be written in opset {options.opset}. Leave out --opset.")
+    ClearMetadataAndDocStringPass()(model)  # each node records a stack trace, with local paths
+    model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    is_large = sum(weight.nbytes for weight in graph.parameters()) > 1.5e9  # a protobuf ends at 2 GB
+    onnx_ir.save(model, out, external_data=f"{out.name}.data" if is_large else None)
 
 
-def _compare(graph: Graph, session: Any) -> dict[str, Any]:
-    batches = [graph.example[:1], torch.cat([graph.example, graph.example[:2]])]
-    differences = []
+def _compare(graph: Graph, exported: ExportedModel, example: Tensor, dtype: str) -> dict[str, Any]:
+    batches, differences = [example[:1], torch.cat([example, example[:2]])], []
     for batch in batches:
         with torch.no_grad():
-            expected = graph.module(batch).numpy()
-        (actual,) = session.run(None, {graph.input_name: batch.numpy()})
-        difference = float(np.abs(actual - expected).max()) if actual.shape == expected.shape else np.inf
-        if not difference <= TOLERANCE * max(1.0, np.abs(expected).max()):
+            expected = torch.cat([graph(part) for part in batch.split(1)])
+        actual = exported.run(batch)
+        if actual.shape != expected.shape:
+            difference, is_close = torch.inf, False
+        elif not expected.is_floating_point():
+            difference = float((actual != expected).float().mean())
+            # One image may be the very one that rounding turns.
+            is_close = difference <= NARROW_TOLERANCE.get(dtype, TIED_IDS) or (
+                dtype != "fp32" and len(batch) == 1
+            )
+        else:
+            difference = float((actual - expected).abs().max())
+            is_close = difference <= TOLERANCE * max(1.0, float(expected.abs().max()))
+            is_close |= bool(
+                (actual - expected).square().mean().sqrt() <= NARROW_TOLERANCE.get(dtype, 0) * expected.std()
+            )
+        if not is_close:
             raise StokerError(
-                f"In onnxruntime, a batch of {len(batch)} differs from the model by {difference:.3g}. "
-                "Nothing was written."
+                f"In onnxruntime, a batch of {len(batch)} in {dtype} differs from the model "
+                f"by {difference:.3g}. "
+                f"Nothing was written. Try another {'--opset' if dtype == 'fp32' else '--dtype'}."
             )
         differences.append(difference)
     sizes, difference = [len(batch) for batch in batches], max(differences)
-    verdict = f"within {difference:.1e} of the model in batches of {sizes[0]} and {sizes[1]}"
+    verdict = f"within {difference:.1e} of the model"
+    if graph.options.output == "ids":
+        verdict = f"{1 - difference:.2%} of the ids are the model's"
+    if graph.options.batch_size:
+        sizes = [graph.options.batch_size]
+    verdict += f" in batches of {' and '.join(map(str, sizes))}"
     return {"runtime": "onnxruntime", "verdict": verdict, "batch_sizes": sizes, "max_difference": difference}

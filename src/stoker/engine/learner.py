@@ -64,9 +64,12 @@ class Learner:
         try:
             scale = self._scale.value
             divisors = {name: (count or 1) / scale for name, count in counts.items()}
-            loss, norm = self._measure(self._accumulate(passes, sizes, divisors))
-            # Done only now, because fp16 would overflow sooner on more processes.
+            # Applied only at the end, because fp16 would overflow sooner on more processes.
             correction = self._team.size / scale
+            own_loss = self._accumulate(passes, sizes, divisors)
+            if self._train.l1 or self._train.l2:
+                own_loss = own_loss + scale * self._penalize(1 / correction).to(own_loss)
+            loss, norm = self._measure(own_loss)
             loss, norm = loss / scale, norm * correction
             if math.isfinite(loss) and math.isfinite(norm):
                 clip = self._train.clip
@@ -105,6 +108,16 @@ class Learner:
         ]
         self.network.share_whole_gradients()
         return torch.stack(losses).sum()
+
+    def _penalize(self, gradient_scale: float) -> Tensor:
+        """Adds the gradients of the L1 and L2 penalties, and returns this process's part of them."""
+        l1, l2, own = self._train.l1, self._train.l2, torch.zeros(())
+        for weight, part in self._parts.items():
+            if weight.ndim > 1 and weight.grad is not None:
+                local(weight.grad).add_(part.sign().mul_(l1).add_(part, alpha=l2), alpha=gradient_scale)
+                if isinstance(weight, DTensor) or self._team.leads:
+                    own = own + l1 * part.float().abs().sum() + l2 / 2 * part.float().square().sum()
+        return own
 
     def _measure(self, loss: Tensor) -> tuple[float, float]:
         """The step's loss and gradient norm, the same on every process."""

@@ -3,10 +3,12 @@
 import io
 import math
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from stoker.media.encoded import BadFile
 
@@ -24,12 +26,31 @@ def is_image(name: str) -> bool:
 
 def decode(content: bytes, least_side: int | None = None) -> Image.Image:
     """Upright RGB. With `least_side`, a JPEG may come out smaller, which is much faster."""
-    try:
-        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    with opened(content) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
         image.load()
         return to_rgb(image)
+
+
+def decode_sized(
+    content: bytes, least_side: Callable[[tuple[int, int]], int | None]
+) -> tuple[Image.Image, tuple[int, int]]:
+    """Also the upright height and width of the whole image, which `least_side` goes by."""
+    with opened(content) as image:
+        size = None
+        if image.format in ("JPEG", "MPO"):
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            size = image.size if is_turned else (image.height, image.width)
+    decoded = decode(content, size and least_side(size))
+    return decoded, size or (decoded.height, decoded.width)
+
+
+@contextmanager
+def opened(content: bytes) -> Iterator[Image.Image]:
+    """Whatever fails inside raises BadFile."""
+    try:
+        yield Image.open(io.BytesIO(content), formats=FORMATS)
     except UnidentifiedImageError:
         raise BadFile("not an image in a known format" if content else "the file is empty") from None
     except (BadFile, MemoryError):

@@ -17,12 +17,18 @@ from stoker.hardware import core_count
 from stoker.media.cache import Cache
 from stoker.media.encoded import BadFile, Encoded
 
-CACHE_VERSION = 2  # raise it when decoding gives other values
+CACHE_VERSION = 3  # raise it when decoding gives other values
 NOT_CACHED = -1
 INDEX = np.dtype([("digest", "u8"), ("offset", "i8"), ("height", "i4"), ("width", "i4"), ("ends", "i4", 2)])
 MAX_THREADS = 16
 
-Fit = Callable[[bytes], np.ndarray]
+
+class Described(NamedTuple):
+    values: np.ndarray
+    facts: Any  # of the file, as JSON holds them
+
+
+Fit = Callable[[bytes], np.ndarray | Described]
 
 
 class Medium(NamedTuple):
@@ -68,16 +74,24 @@ class DecodedStore:
     def mapped_bytes(self) -> int:
         return 0 if self._pixels is None else self._pixels.nbytes
 
+    def facts(self) -> list[Any]:
+        """What `fit` told of each file, or None."""
+        return json.loads((self._folder / "scan.json").read_text(encoding="utf-8"))["facts"]
+
     def shards(self, positions: np.ndarray) -> np.ndarray:
         return self.files.shards(self.rows[positions])
 
-    def keep_places(self, digests: np.ndarray) -> None:
-        """If these are the same files, those gone bad since stay in place, to be skipped on use."""
-        readable = self.digests != 0
+    def keep_places(self, name: str, earlier: dict[str, str], now: dict[str, str]) -> None:
+        """If these are the same files, those gone bad since stay in place, to be skipped on use.
+
+        `earlier` holds the digests that a run began with, and `now` gets these.
+        """
+        digests, readable = np.frombuffer(bytes.fromhex(earlier.get(name, "")), "<u8"), self.digests != 0
         if len(digests) == len(self.rows) and np.array_equal(digests[readable], self.digests[readable]):
             for position in np.flatnonzero(~readable & (digests != 0)).tolist():
                 self._index[position] = digests[position], NOT_CACHED, 0, 0, (0, 0)
                 del self.causes[position]
+        now[name] = self.digests.astype("<u8").tobytes().hex()
 
     def values(self, position: int) -> np.ndarray:
         """Height x width x depth. Raises BadFile."""
@@ -89,7 +103,7 @@ class DecodedStore:
         content = self.files.read(self.rows[position])
         if xxhash.xxh3_64_intdigest(content) != digest:
             raise BadFile("the file has changed since it was checked")
-        return self._fit(content).copy()
+        return self._described(content).values.copy()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pixels": None}  # a spawned worker maps the file itself
@@ -114,7 +128,7 @@ class DecodedStore:
 
     def _scan(self, reserve: Callable[[int], bool]) -> None:
         index = np.zeros(len(self.rows), INDEX)
-        causes, size = {}, 0
+        causes, size, facts = {}, 0, [None] * len(self.rows)
         results = track(
             self._decode_all(),
             f"Reading {self._medium.name}",
@@ -129,23 +143,28 @@ class DecodedStore:
                     if isinstance(result, str):
                         causes[position] = result
                         continue
-                    digest, pixels = result
+                    digest, (pixels, facts[position]) = result
                     fits = reserve(pixels.nbytes)
                     ends = self._medium.ends(pixels) if self._medium.ends else (0, 0)
                     index[position] = digest, size if fits else NOT_CACHED, *pixels.shape[:2], ends
                     if fits:
                         size += file.write(pixels.data)
             np.save(draft / "index.npy", index, allow_pickle=False)
-            (draft / "scan.json").write_text(json.dumps({"bytes": size, "causes": causes}), encoding="utf-8")
+            scan = {"bytes": size, "causes": causes, "facts": facts}
+            (draft / "scan.json").write_text(json.dumps(scan), encoding="utf-8")
 
-    def _decode(self, row: int) -> tuple[int, np.ndarray] | str:
+    def _described(self, content: bytes) -> Described:
+        fitted = self._fit(content)
+        return fitted if isinstance(fitted, Described) else Described(fitted, None)
+
+    def _decode(self, row: int) -> tuple[int, Described] | str:
         try:
             content = self.files.read(row)
-            return xxhash.xxh3_64_intdigest(content), self._fit(content)
+            return xxhash.xxh3_64_intdigest(content), self._described(content)
         except BadFile as error:
             return str(error)
 
-    def _decode_all(self) -> Iterator[tuple[int, np.ndarray] | str]:
+    def _decode_all(self) -> Iterator[tuple[int, Described] | str]:
         threads = min(MAX_THREADS, core_count())  # a machine's other processes wait for this one
         with ThreadPoolExecutor(threads) as pool:
             for start in range(0, len(self.rows), threads * self._medium.per_thread):

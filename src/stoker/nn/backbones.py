@@ -14,6 +14,7 @@ from torch import nn
 
 from stoker.errors import InputError, suggest
 from stoker.files import whole_folder
+from stoker.nn.widths import WEIGHTS, narrow, pruned_shapes
 
 # Each is a timm architecture with arguments, so that timm loads the trained model by itself.
 BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
@@ -25,7 +26,7 @@ BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 @contextmanager
-def _explained(name: str, action: str, fix: str) -> Iterator[None]:
+def explained(name: str, action: str, fix: str) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError, torch.OutOfMemoryError):
@@ -42,9 +43,9 @@ class Backbone:
         self.name = name
         source, built_in_args = BUILT_IN.get(name) or (_timm_source(name), {})
         wanted = {"img_size": size} if size else None
-        with _explained(name, "cannot be found", "Give a timm model's name, Hub name or folder"):
-            self._arguments = resolve_model_input_args(source, wanted, **(built_in_args | args))
-        self.config: dict[str, Any] = self._arguments["pretrained_cfg"]
+        with explained(name, "cannot be found", "Give a timm model's name, Hub name or folder"):
+            self.arguments = resolve_model_input_args(source, wanted, **(built_in_args | args))
+        self.config: dict[str, Any] = self.arguments["pretrained_cfg"]
         self.size: tuple[int, int] = size or tuple(self.config["input_size"][1:])
         places = ("hf_hub_id", "url", "file")
         self.has_weights = name not in BUILT_IN and any(self.config.get(place) for place in places)
@@ -54,8 +55,8 @@ class Backbone:
         fix = "Check model.args, model.drop_path and data.image_size"
         if pretrained:
             fix = "Check your network, `hf auth login` and model.args, or set model.pretrained=false"
-        with _explained(self.name, "cannot be built", fix):
-            return timm.create_model(**(self._arguments | options), pretrained=pretrained)
+        with explained(self.name, "cannot be built", fix):
+            return timm.create_model(**(self.arguments | options), pretrained=pretrained)
 
     def revision(self) -> str | None:
         """The Hub commit that `build` took the weights from, which names their folder in the Hub's cache."""
@@ -92,7 +93,7 @@ class Backbone:
 
     def try_size(self, skeleton: nn.Module, size: tuple[int, int]) -> None:
         problem = f"cannot take images of {size[0]}x{size[1]}"
-        with _explained(self.name, problem, "Set data.image_size"), torch.no_grad(), torch.device("meta"):
+        with explained(self.name, problem, "Set data.image_size"), torch.no_grad(), torch.device("meta"):
             output = skeleton.eval()(torch.empty(2, 3, *size))
         if getattr(output, "ndim", None) != 2:
             raise InputError(f"Model {self.name} does not give one score per class. Check model.args.")
@@ -113,16 +114,8 @@ def _timm_source(name: str) -> str:
     raise InputError(f"model.name: {name} is not a timm model, a Hub name or a model's folder.{hint}")
 
 
-def head_names(model: Any) -> list[str]:
-    heads = model.get_classifier()
-    modules = heads if isinstance(heads, tuple | list) else [heads]
-    own = {id(weight) for module in modules for weight in module.parameters()}
-    return [name for name, weight in model.named_parameters() if id(weight) in own]
-
-
-def layers_by_depth(model: Any) -> list[list[str]]:
+def layers_by_depth(model: Any, head: list[str]) -> list[list[str]]:
     """The stem, each block, and last the head."""
-    head = head_names(model)
     matcher = model.group_matcher(coarse=False) if hasattr(model, "group_matcher") else {}
     groups = [
         [name for name in names if name not in head] for names in group_parameters(model, matcher).values()
@@ -136,12 +129,13 @@ def freeze(model: nn.Module, layers: list[list[str]]) -> None:
             model.get_parameter(name).requires_grad_(False)
 
 
-def load_folder(folder: Path) -> nn.Module:
+def load_folder(folder: Path, **options: Any) -> nn.Module:
     """A model in timm's format. Only safetensors are read, whatever else the folder holds."""
     with (
-        _explained(str(folder), "cannot be loaded", "Restore the folder from a copy"),
+        explained(str(folder), "cannot be loaded", "Restore the folder from a copy"),
         torch.random.fork_rng([]),
     ):
-        model = timm.create_model(f"local-dir:{folder}", pretrained=False)
-        model.load_state_dict(load_file(folder / "model.safetensors"))
+        model = timm.create_model(f"local-dir:{folder}", pretrained=False, **options)
+        narrow(model, pruned_shapes(folder))
+        model.load_state_dict(load_file(folder / WEIGHTS))
     return model

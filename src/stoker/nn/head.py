@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -50,7 +51,7 @@ def _added(total: Tensor | None, part: Tensor) -> Tensor:
 
 def tie_sparsely(table: Any, head: Any) -> None:
     """The head's gradient is dense, and the few rows of a tied embedding's are then added to it in place."""
-    table.sparse = table.weight is head.weight
+    table.sparse = table.weight is head.weight and not dist.is_initialized()  # DDP would expect a sparse sum
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -15,10 +15,7 @@ MAX_PIXELS_FOR_PLAIN_ATTENTION = 256 * 256
 def tune_classifier(model: nn.Module, device: Device, size: tuple[int, int]) -> None:
     _pool_before_relu(model)
     _finish_only_the_class_token(model)
-    if device.place.type != "mps":
-        for weight in model.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    put_channels_last(model, device)
     # Measured on AVX-512 bf16. With AMX, torch's own choices use other kernels and are left alone.
     if (
         device.place.type == "cpu"
@@ -31,6 +28,12 @@ def tune_classifier(model: nn.Module, device: Device, size: tuple[int, int]) -> 
             # Two bf16 matrix products take a quarter of the time of torch's fused attention.
             if hasattr(module, "fused_attn") and size[0] * size[1] <= MAX_PIXELS_FOR_PLAIN_ATTENTION:
                 setattr(module, "fused_attn", False)  # noqa: B010
+
+
+def put_channels_last(model: nn.Module, device: Device) -> None:
+    for weight in model.parameters():
+        if weight.ndim == 4 and device.place.type != "mps":
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
 
 class LinearAsConvolution(nn.Linear):

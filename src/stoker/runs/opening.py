@@ -51,6 +51,8 @@ def _running(summary: dict[str, Any]) -> dict[str, Any]:
     used = [name for name in LIBRARIES if name in sys.modules]
     versions = {"python": platform.python_version()} | {name: version(name) for name in used}
     kept = {
-        key: value for key, value in summary.items() if key not in ("error", "test", "seconds_after_best")
+        key: value
+        for key, value in summary.items()
+        if key not in ("error", "test", "seconds_after_best", "pruning")
     }
     return kept | {"status": "running", "versions": versions}

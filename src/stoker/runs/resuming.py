@@ -73,8 +73,8 @@ def continued_spec(run: Run, asked: Spec) -> Spec:
     if changes:
         listing = "\n".join(changes)
         raise InputError(f"{run} holds a run with other settings:\n{listing}\n{WAYS_OUT}")
-    for split in SPLITS:
-        setattr(stored.data, split, getattr(asked.data, split))
+    for section, _, key in (place.partition(".") for place in stored.places()):
+        setattr(getattr(stored, section), key, getattr(getattr(asked, section), key))
     stored.train.eval_every = asked.train.eval_every or stored.train.eval_every
     stored.train.epochs, stored.train.steps = length.values()
     stored.run = asked.run
@@ -112,6 +112,7 @@ def require_same_data(run: Run, data: dict[str, dict[str, Any]]) -> None:
 def _comparable(spec: Spec) -> dict[str, Any]:
     """Data is known by its content, so it may move."""
     keys = spec.computed()
+    keys |= {place: None for place in spec.places() if place.removeprefix("data.") not in SPLITS}
     for split in SPLITS:
         if sources := getattr(spec.data, split):
             weights = (f"{source.weight:g}" + " (streamed)" * source.stream for source in sources)

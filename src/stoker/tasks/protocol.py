@@ -124,17 +124,6 @@ class Earlier(NamedTuple):
     digests: dict[str, str]
 
 
-@dataclass
-class Graph:
-    """A model as an exporter needs it: one tensor in, one out, with the batch first."""
-
-    module: nn.Module
-    input_name: str
-    output_name: str
-    example: Tensor
-    metadata: dict[str, Any]
-
-
 class Export(NamedTuple):
     format: str
     dtype: str | None
@@ -249,17 +238,14 @@ class Task(ABC):
     @abstractmethod
     def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor: ...
 
-    def graph(self, model: nn.Module, batch: dict[str, Tensor] | None) -> Graph:
-        """For ONNX. The example comes from `batch`, or is noise where there is none."""
-        raise NotImplementedError
-
     def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
         """Writes a format of the task's own, and says how it compared in its `runtime`."""
         raise NotImplementedError
 
     @staticmethod
     @abstractmethod
-    def score(truth: Path, predicted: Path) -> Metrics: ...
+    def score(truth: Path, predicted: Path, keys: dict[str, Any], /) -> Metrics:
+        """`keys` are among the spec's `score_keys`."""
 
     @staticmethod
     @abstractmethod

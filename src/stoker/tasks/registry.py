@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 TASKS = {
     "classify": ("stoker.tasks.classify.spec:ClassifySpec", "stoker.tasks.classify.task:Classify"),
+    "segment": ("stoker.tasks.segment.spec:SegmentSpec", "stoker.tasks.segment.task:Segment"),
     "chat": ("stoker.tasks.chat.spec:ChatSpec", "stoker.tasks.chat.task:Chat"),
     "transcribe": ("stoker.tasks.transcribe.spec:TranscribeSpec", "stoker.tasks.transcribe.task:Transcribe"),
 }

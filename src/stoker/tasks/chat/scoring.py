@@ -1,6 +1,7 @@
 """Scores answers that any tool wrote."""
 
 from pathlib import Path
+from typing import Any
 
 from stoker.errors import DataError, InputError
 from stoker.media.records import Records
@@ -13,7 +14,7 @@ from stoker.tasks.protocol import Metrics
 ANSWER_KEYS = ("output", "prediction", "predicted", "response", "completion", "answer")
 
 
-def score(truth: Path, predicted: Path) -> Metrics:
+def score(truth: Path, predicted: Path, _keys: dict[str, Any]) -> Metrics:
     """Row for row, against each conversation's last answer."""
     records, expected = Records(Source(path=truth), "val", lambda names: bool(format_of(names, {}))), []
     for record, row in conversations(records, {}):

@@ -43,7 +43,7 @@ def fill_shortcuts(spec: ClassifySpec, backbone: Backbone, skeleton: Any) -> Non
     """The fast recipe's shortcuts were measured on pretrained models that train, so only those get them."""
     train = spec.train
     fast = train.recipe == "fast" and spec.model.pretrained and not spec.model.freeze_backbone
-    train.fill(freeze_early=FAST_FREEZE_EARLY if fast else 0.0)
+    train.fill(freeze_early=FAST_FREEZE_EARLY if fast and not spec.model.prune else 0.0)
     if train.start_size is None and fast and min(backbone.size) >= LEAST_SIDE_TO_SHRINK:
         start = 0.57 if _is_short(train) else 0.7
         sizes = training_sizes(backbone, skeleton, start)

@@ -10,68 +10,41 @@ from torch import Tensor
 
 from stoker.errors import Fault
 from stoker.media.encoded import BadFile
-from stoker.media.store import DecodedStore
 from stoker.nn.augment import mix_pair, rand_augment, random_crop
+from stoker.nn.pixels import stack
 from stoker.seeding import Stream, generator
 from stoker.tasks.classify.spec import ClassifyTrain
-from stoker.tasks.protocol import Batch, Samples, Step, Unit
+from stoker.tasks.image_splits import ImagePart, StoredImages
+from stoker.tasks.protocol import Batch, Step, Unit
+from stoker.tasks.vision import size_at
 
 
 @dataclass
-class Part:
-    """The usable samples of one source."""
-
-    store: DecodedStore
-    positions: np.ndarray  # in the store
+class Part(ImagePart):
     labels: np.ndarray
-    weight: float
 
     def subset(self, chosen: np.ndarray) -> "Part":
-        return Part(self.store, self.positions[chosen], self.labels[chosen], self.weight)
+        return Part(self.images, self.positions[chosen], self.weight, self.labels[chosen])
 
 
-class LabelledImages(Samples):
+class LabelledImages(StoredImages[Part]):
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
-        self._starts = np.cumsum([0, *(len(part.positions) for part in parts)])
+        super().__init__(parts)
         self.labels = np.concatenate([part.labels for part in parts])
-        self.digests = np.concatenate([part.store.digests[part.positions] for part in parts])
         self.fingerprint = xxhash.xxh3_128_hexdigest(self.digests.tobytes() + self.labels.tobytes())
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def shards(self) -> np.ndarray:
-        return np.concatenate([part.store.shards(part.positions) for part in self.parts])
-
-    def sources(self) -> list[tuple[int, float]]:
-        return [(len(part.positions), part.weight) for part in self.parts]
-
-    def mapped_bytes(self) -> int:
-        return sum(
-            part.store.mapped_bytes * len(part.positions) // len(part.store.rows) for part in self.parts
-        )
-
-    def name(self, index: int) -> str:
-        store, position = self._locate(index)
-        return store.files.name(store.rows[position])
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         skipped: list[Fault] = []
         images, labels = self._read([index for unit in units for index in unit.indices], skipped)
         if not images:
             return Batch({}, 0, skipped=skipped)
-        return Batch({"images": _stack(images), "labels": torch.tensor(labels)}, len(images), skipped=skipped)
-
-    def _locate(self, index: int) -> tuple[DecodedStore, int]:
-        number = int(np.searchsorted(self._starts, index, side="right")) - 1
-        part = self.parts[number]
-        return part.store, int(part.positions[index - self._starts[number]])
+        return Batch({"images": stack(images), "labels": torch.tensor(labels)}, len(images), skipped=skipped)
 
     def _read(self, indices: Sequence[int], skipped: list[Fault]) -> tuple[list[Tensor], list[int]]:
         images, labels = [], []
         for index in indices:
-            store, position = self._locate(index)
+            part, position = self.locate(index)
+            store = part.images
             try:
                 images.append(torch.from_numpy(store.values(position)).permute(2, 0, 1))
                 labels.append(int(self.labels[index]))
@@ -91,12 +64,8 @@ class TrainingImages(LabelledImages):
         super().__init__(parts)
         self._train, self._sizes, self._class_weights = train, sizes, class_weights
 
-    def size_at(self, step: Step) -> tuple[int, int]:
-        # Counted from the end, so that even the shortest run finishes at the full size.
-        return self._sizes[-1 - (step.total - step.number) * len(self._sizes) // step.total]
-
     def cost(self, step: Step) -> float:
-        return float(np.prod(self.size_at(step)) / np.prod(self._sizes[-1]))
+        return float(np.prod(size_at(self._sizes, step)) / np.prod(self._sizes[-1]))
 
     def units(self, indices: np.ndarray, step: Step | None) -> list[Unit]:
         if not (self._train.mixup or self._train.cutmix):
@@ -107,7 +76,7 @@ class TrainingImages(LabelledImages):
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         assert step
-        train, size = self._train, self.size_at(step)
+        train, size = self._train, size_at(self._sizes, step)
         skipped: list[Fault] = []
         images: list[Tensor] = []
         partners: list[int] = []
@@ -117,7 +86,7 @@ class TrainingImages(LabelledImages):
             originals, unit_labels = self._read(unit.indices, skipped)
             augmented, share = [self._augment(image, size, rng) for image in originals], 1.0
             if len(augmented) == 2:
-                pair = _stack(augmented)
+                pair = stack(augmented)
                 augmented, share = list(pair), mix_pair(pair, train.mixup, train.cutmix, rng)
             images += augmented
             labels += unit_labels
@@ -126,22 +95,18 @@ class TrainingImages(LabelledImages):
         if not images:
             return Batch({}, 0, skipped=skipped)
         tensors = {
-            "images": _stack(images),
+            "images": stack(images),
             "labels": torch.tensor(labels),
             "partners": torch.tensor(partners),
             "kept": torch.tensor(kept),
             "class_weights": torch.tensor(self._class_weights, dtype=torch.float32),
         }
         # Mixing moves weight between the two of a pair, and leaves their sum as it is.
-        return Batch(tensors, len(images), {"class": float(self._class_weights[labels].sum())}, skipped)
+        counts = {"class": float(self._class_weights[labels].sum()), "teacher": len(images)}
+        return Batch(tensors, len(images), counts, skipped)
 
     def _augment(self, image: Tensor, size: tuple[int, int], rng: np.random.Generator) -> Tensor:
         image = random_crop(image, size, self._train.crop_area or 1, rng)
         if self._train.flip and rng.random() < 0.5:
             image = image.flip(2)
         return rand_augment(image, self._train.randaugment, rng) if self._train.randaugment else image
-
-
-def _stack(images: Sequence[Tensor]) -> Tensor:
-    """N x 3 x height x width, with channels last in memory, as the images already are."""
-    return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)

@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from stoker.errors import DataError, Fault, InputError, list_faults
 from stoker.media.tables import Column, listed_path, read_table, text_lines
@@ -20,7 +21,7 @@ COLUMNS = {
 }
 
 
-def score(truth: Path, predicted: Path) -> Metrics:
+def score(truth: Path, predicted: Path, _keys: dict[str, Any]) -> Metrics:
     listing = list_source(Source(path=truth), "val", table_columns())
     names = [Path(listing.images.name(row)) for row in range(len(listing.labels))]
     # A prediction may name an image by any ending of its path that no other image has.

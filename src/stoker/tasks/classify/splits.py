@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from stoker import wording
-from stoker.errors import DataError, InputError, suggest
+from stoker.errors import DataError
 from stoker.media.cache import Cache
 from stoker.media.encoded import Encoded
 from stoker.media.images import CenterCrop, Shrink
@@ -18,6 +18,7 @@ from stoker.tasks.classify.labels import UNKNOWN, class_ids, find_classes
 from stoker.tasks.classify.samples import LabelledImages, Part
 from stoker.tasks.classify.sources import Listing, list_source, table_columns
 from stoker.tasks.classify.spec import ClassifySpec
+from stoker.tasks.image_splits import choose_holdout, holdout_note, leaks, spread
 from stoker.tasks.protocol import Data
 
 MAX_CACHED_ZOOM = 2  # smaller crops than a quarter of the picture are enlarged
@@ -54,15 +55,7 @@ class SplitReader:
         ]:
             count = wording.counted(len(torn), "training image")
             warnings.append(f"Found {count} with a copy under another label, such as {train.name(torn[0])}.")
-        for role, word in (("val", "validation"), ("test", "test")):
-            split = self.data.splits.get(role)
-            if isinstance(split, LabelledImages) and len(
-                leaked := np.flatnonzero(np.isin(split.digests, train.digests))
-            ):
-                warnings.append(
-                    f"{len(leaked):,} of {len(split):,} {word} samples also occur in training, "
-                    f"so scores will be too high. One is {split.name(leaked[0])}."
-                )
+        warnings += leaks(train, self.data.splits)
 
     def _read(self, role: str, fit: Fit) -> list[Part]:
         data = self._spec.data
@@ -80,13 +73,12 @@ class SplitReader:
                 listing.images.fault(rows[position], cause) for position, cause in store.causes.items()
             ]
             good = np.setdiff1d(np.arange(len(rows)), list(store.causes)).astype(np.int64)
-            parts.append(Part(store, good, ids[rows[good]], source.weight))
+            parts.append(Part(store, good, source.weight, ids[rows[good]]))
         return parts
 
     def _store(self, name: str, images: Encoded, rows: np.ndarray, fit: Fit) -> DecodedStore:
         store = DecodedStore(images, rows, fit, self._cache)
-        store.keep_places(np.frombuffer(bytes.fromhex(self._earlier_digests.get(name, "")), "<u8"))
-        self.data.digests[name] = store.digests.astype("<u8").tobytes().hex()
+        store.keep_places(name, self._earlier_digests, self.data.digests)
         return store
 
     def _label_ids(self, listing: Listing) -> np.ndarray:
@@ -129,47 +121,13 @@ class SplitReader:
         masks = np.split(held, np.cumsum([len(part.positions) for part in parts])[:-1])
         validation = []
         for number, (part, mask) in enumerate(zip(parts, masks, strict=True)):
-            rows = part.store.rows[part.positions[mask]]
-            store = self._store(f"holdout.{number}", part.store.files, rows, self._validation_fit)
-            validation.append(Part(store, np.arange(len(rows)), part.labels[mask], 1.0))
+            rows = part.images.rows[part.positions[mask]]
+            store = self._store(f"holdout.{number}", part.images.files, rows, self._validation_fit)
+            validation.append(Part(store, np.arange(len(rows)), 1.0, part.labels[mask]))
         self.data.splits["val"] = LabelledImages(validation)
-        self.data.notes.append(
-            f"No data.val was given: holding out {held.sum():,} of the {len(held):,} training images "
-            f"for validation, chosen by seed {spec.train.seed}."
-        )
+        self.data.notes.append(holdout_note(held, spec.train.seed))
         return [part.subset(~mask) for part, mask in zip(parts, masks, strict=True)]
 
 
-def spread(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random order whose every beginning holds the classes in proportion, after one sample of each."""
-    shuffled = rng.permutation(len(labels))
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    sizes = np.bincount(labels)
-    rank = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[labels[by_class]]
-    place = np.empty(len(labels))
-    place[by_class] = rank / sizes[labels[by_class]]
-    return shuffled[np.argsort(place[shuffled], kind="stable")]
-
-
-def choose_holdout(labels: np.ndarray, digests: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """A mask over the samples. Copies of an image stay together, and each class keeps one to train on."""
-    distinct, first = np.unique(digests, return_index=True)
-    order = spread(labels[first], generator(seed, Stream.HOLDOUT))
-    spare = order[len(np.unique(labels[first])) :]
-    # The end of that order is as even as its beginning, which holds the sample that each class keeps.
-    return np.isin(digests, distinct[spare[::-1][: max(1, round(share * len(distinct)))]])
-
-
-def class_weights(spec: ClassifySpec, parts: Sequence[Part]) -> np.ndarray:
-    classes, wanted = spec.data.classes or [], spec.train.class_weights
-    if wanted == "balanced":
-        seen = np.sum(
-            [part.weight * np.bincount(part.labels, minlength=len(classes)) for part in parts], axis=0
-        )
-        return np.divide(
-            seen.sum() / max(1, np.count_nonzero(seen)), seen, out=np.zeros(len(classes)), where=seen > 0
-        )
-    given = wanted or {}
-    for name in given.keys() - set(classes):
-        raise InputError(f"train.class_weights: {name} is not a class.{suggest(name, classes)}")
-    return np.array([given.get(name, 1.0) for name in classes])
+def class_counts(parts: Sequence[Part], classes: int) -> np.ndarray:
+    return np.sum([part.weight * np.bincount(part.labels, minlength=classes) for part in parts], axis=0)

@@ -1,36 +1,40 @@
 """Image classification with any timm model."""
 
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from safetensors.torch import save_file
 from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from stoker.errors import InputError
 from stoker.hardware import Device
-from stoker.media.spill import spill
-from stoker.nn.backbones import Backbone, freeze, head_names, layers_by_depth, load_folder
+from stoker.nn.backbones import Backbone, freeze, layers_by_depth, load_folder
 from stoker.nn.kernels import tune_classifier
+from stoker.nn.pixels import normalize
+from stoker.nn.widths import save_weights
 from stoker.tasks.classify import defaults, demo, scoring
 from stoker.tasks.classify.metrics import class_metrics
-from stoker.tasks.classify.predictor import ClassPredictor, normalize
+from stoker.tasks.classify.predictor import ClassPredictor
 from stoker.tasks.classify.samples import TrainingImages
 from stoker.tasks.classify.spec import ClassifySpec
-from stoker.tasks.classify.splits import SplitReader, class_weights
-from stoker.tasks.protocol import Data, Graph, Metrics, Predictor, Task
+from stoker.tasks.classify.splits import SplitReader, class_counts
+from stoker.tasks.protocol import Data, Metrics, Predictor
+from stoker.tasks.vision import Interface, VisionTask, class_weights
 
 
-class Classify(Task):
+class Classify(VisionTask):
     spec: ClassifySpec
     maximize: ClassVar[dict[str, bool]] = {"loss": False} | dict.fromkeys(
         ("accuracy", "top5_accuracy", "precision", "recall", "f1"), True
     )
     score = staticmethod(scoring.score)
     write_demo = staticmethod(demo.write_demo)
+
+    _options: Mapping[str, Any] = {}  # what lets the model take each training size
 
     @cached_property
     def _backbone(self) -> Backbone:
@@ -44,16 +48,11 @@ class Classify(Task):
         assert self.spec.data.classes
         return self.spec.data.classes
 
-    @property
-    def _size(self) -> tuple[int, int]:
-        assert self.spec.data.image_size
-        return self.spec.data.image_size
-
-    def prepare(self) -> Data:
+    def read_splits(self) -> Data:
         spec, backbone = self.spec, self._backbone
         defaults.fill_from_model(spec, backbone)
         skeleton = backbone.skeleton()
-        backbone.try_size(skeleton, self._size)
+        backbone.try_size(skeleton, self.size)
         defaults.fill_shortcuts(spec, backbone, skeleton)
         sizes = defaults.training_sizes(backbone, skeleton, spec.train.start_size or 1)
         options = backbone.options_for_sizes(sizes)
@@ -65,7 +64,8 @@ class Classify(Task):
         parts = reader.read_training()
         reader.read_scored("val")
         reader.read_scored("test")
-        train = TrainingImages(parts, spec.train, sizes, class_weights(spec, parts))
+        weights = class_weights(spec.train, self._classes, class_counts(parts, len(self._classes)))
+        train = TrainingImages(parts, spec.train, sizes, weights)
         reader.review(train)
         reader.data.splits = {"train": train} | reader.data.splits
         defaults.fill_optimization(
@@ -83,21 +83,25 @@ class Classify(Task):
     def build_model(self, initial_weights: bool) -> nn.Module:
         settings = self.spec.model
         pretrained = initial_weights and bool(settings.pretrained)
-        options = self._options | {
+        options = {
+            **self._options,
             "num_classes": len(self._classes),
             "drop_path_rate": settings.drop_path or None,
         }
         backbone = (
             self._find_backbone(settings.name) if initial_weights and self.earlier.model else self._backbone
         )
-        if pretrained and self.revision:
-            options |= backbone.pinned_to(self.revision)
-        model = backbone.build(pretrained, **options)
+        if self.shapes:
+            model = self.from_start_folder(partial(backbone.build, False, **options), pretrained)
+        else:
+            if pretrained and self.revision:
+                options |= backbone.pinned_to(self.revision)
+            model = backbone.build(pretrained, **options)
         if pretrained:
             self.revision = self.revision or backbone.revision()
         if pretrained and backbone.config.get("label_names") != self._classes:
             # A random head would send noise into the pretrained layers, and an old one means other classes.
-            for name in head_names(model):
+            for name in self.head_names(model):
                 if len(weight := model.get_parameter(name)) == len(self._classes):
                     nn.init.zeros_(weight)
         body = self.layers(model)[:-1]
@@ -106,13 +110,18 @@ class Classify(Task):
         return model
 
     def layers(self, model: nn.Module) -> list[list[str]]:
-        return layers_by_depth(model)
+        return layers_by_depth(model, self.head_names(model))
 
-    def tune(self, model: nn.Module, device: Device) -> None:
-        tune_classifier(model, device, self._size)
+    def head(self, model: Any) -> list[nn.Module]:
+        heads = model.get_classifier()
+        return list(heads) if isinstance(heads, tuple | list) else [heads]
+
+    def speed_up(self, model: nn.Module, device: Device) -> None:
+        tune_classifier(model, device, self.size)
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits = model(normalize(batch["images"], self.spec.data)).float()
+        inputs = normalize(batch["images"], self.spec.data)
+        logits = model(inputs).float()
         smoothing = self.spec.train.label_smoothing
         own, partner = (
             cross_entropy(
@@ -120,7 +129,7 @@ class Classify(Task):
             )
             for labels in ("labels", "partners")
         )
-        return {"class": torch.lerp(partner, own, batch["kept"]).sum()}
+        return {"class": torch.lerp(partner, own, batch["kept"]).sum()} | self.distilled(logits, inputs)
 
     def measure(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
         logits, labels = model(normalize(batch["images"], self.spec.data)).float(), batch["labels"]
@@ -145,13 +154,9 @@ class Classify(Task):
     def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
         data = self.spec.data
         model = self._backbone.skeleton(num_classes=len(self._classes))
-        widened = {
-            name: spill(tensor.float()) if tensor.dtype == torch.bfloat16 else tensor
-            for name, tensor in weights.items()
-        }
-        save_file(widened, folder / "model.safetensors")
+        save_weights(weights, folder, is_pruned=bool(self.shapes))
         preprocessing = {
-            "input_size": (3, *self._size),
+            "input_size": (3, *self.size),
             "interpolation": "bilinear",
             "crop_pct": data.val_crop,
             "crop_mode": "center",
@@ -162,27 +167,13 @@ class Classify(Task):
         save_config_for_hf(model, str(folder / "config.json"), labels, data_config=preprocessing)
 
     def load_model(self, folder: Path) -> nn.Module:
-        return load_folder(folder)
+        return load_folder(folder, **self._options)
 
     def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor:
         return ClassPredictor(model, self.spec.data, device, batch_size)
 
-    def graph(self, model: nn.Module, batch: dict[str, Tensor] | None) -> Graph:
-        data, (height, width) = self.spec.data, self._size
-        noise = torch.randint(256, (4, 3, height, width), dtype=torch.uint8, generator=torch.Generator())
-        preprocessing = {
-            "exif_transpose": True,
-            "colour": "RGB",
-            "resize_to_cover": [int(height / data.val_crop), int(width / data.val_crop)],
-            "interpolation": "bilinear",
-            "antialias": True,
-            "center_crop": [height, width],
-            "divide_by": 255,
-            "mean": data.mean,
-            "std": data.std,
-            "layout": "NCHW",
-        }
-        example = normalize(batch["images"] if batch else noise, data).contiguous()
-        return Graph(
-            model, "images", "logits", example, {"labels": self._classes, "preprocessing": preprocessing}
-        )
+    def interface(self) -> Interface:
+        crop, (height, width) = self.spec.data.val_crop, self.size
+        cover = [int(height / crop), int(width / crop)]
+        framing = f"resized to cover {cover[1]}x{cover[0]} and cropped to the central {width}x{height}"
+        return Interface(self._classes, {"resize_to_cover": cover, "center_crop": [height, width]}, framing)

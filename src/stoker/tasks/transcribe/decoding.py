@@ -4,11 +4,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import WhisperTimeStampLogitsProcessor
 
 from stoker.nn.head import likeliest
+from stoker.nn.together import highest
 from stoker.tasks.transcribe import network
 from stoker.tasks.transcribe.vocabulary import Vocabulary
 
@@ -52,7 +52,7 @@ def greedy(
             elif row not in ended:
                 results[row].append(token)
         going = [place for place, row in enumerate(rows) if row not in ended]
-        if not _any_process(bool(going), together, heard.device):
+        if not (highest(len(going), heard.device) if together else going):
             break
         if len(going := going or [0]) < len(rows):
             rows, sequences, new = [rows[place] for place in going], sequences[going], new[going]
@@ -66,11 +66,3 @@ def detect_languages(model: Any, heard: Tensor, vocabulary: Vocabulary) -> Tenso
     start = torch.full((len(heard), 1), vocabulary.start, device=heard.device)
     logits = network.head(model).narrowed(heard.dtype).logits(network.decode(model, start, heard)[:, 0])
     return logits[:, list(vocabulary.languages.values())].float().log_softmax(-1)
-
-
-def _any_process(is_so: bool, together: bool, place: torch.device) -> bool:
-    if not (together and dist.is_initialized()):
-        return is_so
-    flag = torch.tensor([float(is_so)], device=place)
-    dist.all_reduce(flag)
-    return bool(flag)

@@ -131,7 +131,8 @@ class Exporter:
                 beam_size=1,
                 temperature=0,
                 without_timestamps=True,
-                max_new_tokens=self._limit,
+                # CTranslate2 stops at half of the length that it is given.
+                max_new_tokens=min(2 * self._limit, vocabulary.most_labels - len(prefix)),
                 suppress_tokens=vocabulary.generation_config.suppress_tokens,
             )
             texts.append("".join(segment.text for segment in segments))

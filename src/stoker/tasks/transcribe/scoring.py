@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from stoker.errors import Fault, InputError, list_faults
 from stoker.media import subtitles
@@ -18,7 +19,7 @@ NAME_KEYS = ("input", *COLUMNS["audio"])
 TEXT_KEYS = ("predtext", "prediction", "hypothesis", "output", *COLUMNS["text"])
 
 
-def score(truth: Path, predicted: Path) -> Metrics:
+def score(truth: Path, predicted: Path, _keys: dict[str, Any]) -> Metrics:
     """Recording by recording. A prediction names one by any ending of its path that no other has."""
     listing = list_source(Source(path=truth), "val")
     references, recordings_of = defaultdict(list), defaultdict(set)

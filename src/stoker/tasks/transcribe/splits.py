@@ -149,13 +149,10 @@ class SplitReader:
 
     def _remember(self, name: str, store: DecodedStore) -> np.ndarray:
         """Returns the recordings' extents. One that has gone bad since the run began keeps its place."""
-        digests, extents = (
-            bytes.fromhex(self._earlier_digests.get(key, "")) for key in (name, f"{name}.extents")
-        )
-        store.keep_places(np.frombuffer(digests, "<u8"))
+        store.keep_places(name, self._earlier_digests, self.data.digests)
+        extents = bytes.fromhex(self._earlier_digests.get(f"{name}.extents", ""))
         own, earlier = store.extents, np.frombuffer(extents, "<i4").reshape(-1, 3)
         own = np.where(own[:, :1] == 0, earlier, own) if len(earlier) == len(own) else own
-        self.data.digests[name] = store.digests.astype("<u8").tobytes().hex()
         self.data.digests[f"{name}.extents"] = own.astype("<i4").tobytes().hex()
         return own
 
