@@ -7,7 +7,7 @@ demo: .venv/.base
 	$(BIN)/stoker demo
 
 test: .venv/.everything
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: .venv/.everything
 	$(BIN)/ruff check .

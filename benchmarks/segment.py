@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import tempfile
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
@@ -21,6 +22,10 @@ RECIPES = {
     "fast": [],
     "resize-only": ["train.freeze_early=0"],
     "freeze-only": ["train.start_size=1"],
+    "rates-only": [
+        *("train.recipe=plain", "train.lr=3e-3", "train.lr_groups.segmentation_head=3e-2"),
+        *("train.schedule=linear", "train.betas=[0.8,0.95]"),
+    ],
 }
 
 
@@ -34,11 +39,11 @@ def set_keys(name: str, data: Path) -> list[str]:
     return keys + (["train.epochs=6", "data.ignore_index=11"] if name == "roads" else ["train.epochs=8"])
 
 
-def run_recipe(keys: list[str], run: Path) -> tuple[Result, dict]:
+def run_recipe(keys: list[str], run: Path) -> Result:
     """Its mIoU is the last validation's, not the best one's."""
-    result, spec = run_stoker("segment", keys, run)
+    result, _ = run_stoker("segment", keys, run)
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    return result._replace(figures={"miou": last["miou"]}), spec
+    return result._replace(figures={"miou": last["miou"]})
 
 
 def main() -> None:
@@ -51,26 +56,26 @@ def main() -> None:
         "--entrants", nargs="+", choices=[*RECIPES, "peer"], default=["fast", "plain", "peer"]
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--peer-switches", type=json.loads, help="JSON, in place of the search for the best")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     args = parser.parse_args()
-    if args.data is None or ("peer" in args.entrants and "plain" not in args.entrants):
-        parser.error("give --data, or set STOKER_TEST_DATA; and the peer takes its settings from plain")
+    if args.data is None:
+        parser.error("give --data, or set STOKER_TEST_DATA")
     results: dict[str, list[Result]] = {name: [] for name in args.entrants}
-    switches, specs = None, {}
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in args.seeds:
-            keys = [*set_keys(args.set, args.data.resolve()), f"train.seed={seed}"]
-            # Plain computes what the peer does, so beside it one seed is enough.
-            done = ("peer", "plain") if switches else ("peer",)
-            for name in (name for name in args.entrants if name not in done):
-                result, specs[name] = run_recipe(
-                    [*keys, *RECIPES[name]], Path(args.keep or folder).resolve() / f"{name}-{seed}"
-                )
-                results[name].append(result)
-            if "peer" in results:
-                specs["plain"]["train"]["seed"] = seed
-                switches = switches or LIGHTNING.tune(specs["plain"], START, CHANGES)
-                results["peer"].append(LIGHTNING.run(specs["plain"], switches))
+    switches = args.peer_switches and START | args.peer_switches
+    keys = set_keys(args.set, args.data.resolve())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(args.keep or scratch).resolve()
+        if "peer" in results:
+            _, spec = run_stoker("segment", [*keys, *RECIPES["plain"], "data.limit=4"])
+            switches = switches or LIGHTNING.tune(spec, START, CHANGES)
+        for seed, name in product(args.seeds, args.entrants):
+            if name == "peer":
+                spec["train"]["seed"] = seed
+                results[name].append(LIGHTNING.run(spec, switches))
+            else:
+                own = [*keys, f"train.seed={seed}", *RECIPES[name]]
+                results[name].append(run_recipe(own, folder / f"{name}-{seed}"))
     slowest = mean(one.seconds for one in results.get("peer") or results[args.entrants[0]])
     rows = [
         [

@@ -19,6 +19,7 @@ from helpers import (
     train,
     words,
 )
+from segment_helpers import SIZE, TINY_UNET, scenes
 
 import stoker
 from stoker.runs.folder import Run
@@ -162,3 +163,17 @@ def test_transcribe_follows_the_cpu(precision, monkeypatch):
     run = stoker.train("transcribe", keys, on_gpu, "run.dir=run", "train.spec_augment=0.1")
     assert losses(run) == pytest.approx(losses(cpu), rel=1e-4 if precision == "fp32" else 0.02)
     assert stoker.load(run, "run.device=cuda", timestamps=True)("val/0.wav")["seconds"] > 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_segment_and_its_pruning_follow_the_cpu(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    keys = TINY_UNET | scenes(".") | {"data.scale": 1, "train.steps": 12, "train.lr": 1e-6}
+    cpu = stoker.train("segment", keys, "run.dir=cpu")
+    on_gpu = {"run.device": "cuda", "run.processes": 1, "run.precision": precision}
+    run = stoker.train("segment", keys, on_gpu, "run.dir=run")
+    assert losses(run) == pytest.approx(losses(cpu), rel=1e-4 if precision == "fp32" else 0.03)
+    assert stoker.load(run)("val/images/000.png")["ids"].shape == SIZE
+    stoker.prune(cpu, "run.device=cpu", "run.precision=fp32", ratio=0.5, out="small-cpu")
+    assert stoker.prune(cpu, on_gpu, ratio=0.5, out="small")["after"]["latency_ms"] > 0
+    assert losses("small") == pytest.approx(losses("small-cpu"), rel=1e-3 if precision == "fp32" else 0.03)

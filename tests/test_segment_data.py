@@ -214,6 +214,8 @@ def test_masks_that_would_mislead_are_named(keys):
     rewrite("shrunk/train/masks", lambda ids: with_palette(ids, COLOURS))
     rewrite("shrunk/val/masks", lambda ids: with_palette(2 - ids, COLOURS[::-1]))
     assert "other masks have it elsewhere" in faults_of(keys)
+    with_palette(masks_in("shrunk/train/masks")[0], COLOURS // 2).save("shrunk/train/masks/000.png")
+    assert "give one index several colours" in faults_of(keys)
 
     keys = scenes("lossy", train=4, val=3)
     rewrite("lossy/train/masks", lambda ids: np.array([0, 128, 255], np.uint8)[ids], ".jpg")

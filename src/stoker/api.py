@@ -166,9 +166,11 @@ def export(
             raise InputError(
                 f"{place} exists. Choose another --out{', or pass --force' if is_replaceable else ''}."
             )
-    return _open(run, keys, reads_training=True).export(
-        format, path, options, needs_samples=_names_validation_data(keys)
-    )
+    trained = _open(run, keys, reads_training=True)
+
+    from stoker.commands import exporting
+
+    return exporting.export(trained, format, path, options, needs_samples=_names_validation_data(keys))
 
 
 def demo(task: str = "classify", folder: PathLike = "runs/demo") -> tuple[Run, list[dict[str, Any]]]:

@@ -76,13 +76,15 @@ def mix_pair(pair: Tensor, mixup: float, cutmix: float, rng: np.random.Generator
     return 1 - box_height * box_width / (height * width)
 
 
-def progressive_sizes(final: tuple[int, int], start: float, multiple: int) -> list[tuple[int, int]]:
-    """The image size in each fifth of a run, from `start` of the final size up to all of it."""
+def progressive_sizes(
+    final: tuple[int, int], start: float, multiple: int, small: int = 2
+) -> list[tuple[int, int]]:
+    """The image size in each fifth of a run, `start` of the final size for the `small` ones, then up to all."""
 
     def scaled(side: int, share: float) -> int:
         return side if share == 1 else min(side, max(multiple, round(side * share / multiple) * multiple))
 
     return [
         (scaled(final[0], share), scaled(final[1], share))
-        for share in [start, *np.linspace(start, 1, 4).tolist()]
+        for share in [start] * (small - 1) + np.linspace(start, 1, 6 - small).tolist()
     ]

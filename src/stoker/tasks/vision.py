@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -32,10 +32,22 @@ class Interface(NamedTuple):
     framing: str | None
 
 
+class Reader(Protocol):
+    data: Data
+
+    def read_training(self) -> object:
+        """Also holds out validation samples, if the spec names none."""
+
+    def read_scored(self, role: str) -> None: ...
+
+
 class VisionTask(Task):
     spec: VisionSpec
     _pruned: dict[str, Tensor] | None = None  # the initial weights, where this run prunes
     _teacher: nn.Module | None = None
+
+    @abstractmethod
+    def reader(self) -> Reader: ...
 
     @abstractmethod
     def read_splits(self) -> Data:
@@ -61,6 +73,13 @@ class VisionTask(Task):
         if self.spec.model.prune and len(data.splits["train"]):
             self._prune(data)
         return data
+
+    def read_validation(self) -> Data:
+        reader = self.reader()
+        if self.spec.data.val is None:
+            reader.read_training()
+        reader.read_scored("val")
+        return reader.data
 
     def tune(self, model: nn.Module, device: Device) -> None:
         self.speed_up(model, device)

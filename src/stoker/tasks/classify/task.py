@@ -60,7 +60,7 @@ class Classify(VisionTask):
             raise InputError(f"Model {backbone.name} takes one image size only. Set train.start_size=1.")
         self._options = options
 
-        reader = SplitReader(spec, self.earlier.digests)
+        reader = self.reader()
         parts = reader.read_training()
         reader.read_scored("val")
         reader.read_scored("test")
@@ -73,12 +73,8 @@ class Classify(VisionTask):
         )
         return reader.data
 
-    def read_validation(self) -> Data:
-        reader = SplitReader(self.spec, self.earlier.digests)
-        if self.spec.data.val is None:
-            reader.read_training()
-        reader.read_scored("val")
-        return reader.data
+    def reader(self) -> SplitReader:
+        return SplitReader(self.spec, self.earlier.digests)
 
     def build_model(self, initial_weights: bool) -> nn.Module:
         settings = self.spec.model

@@ -1,6 +1,6 @@
 """What the values in masks mean."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -72,7 +72,7 @@ def shown_values(mask: Contents, data: SegmentData) -> list[str]:
 def settle(data: SegmentData, masks: Sequence[Contents], listing: Listing, place: object) -> list[str]:
     """Fills in the keys that say what the values mean, and returns notes on what was assumed."""
     notes: list[str] = []
-    data.fill(palette="colour" if _goes_by_colour(data, masks) else "index")
+    data.palette = data.palette or ("colour" if _goes_by_colour(data, masks, place) else "index")
     is_lossy = any(mask.is_lossy for mask in masks)
     data.fill(binary=_is_black_and_white(pixels := _pixels(masks, data), is_lossy, data))
     if data.binary and len(pixels) > 2:
@@ -120,17 +120,19 @@ def _without_blurred(masks: Sequence[Contents]) -> list[Contents]:
     return [mask for mask in masks if len(set(mask.values) - usual) < 4 and not mask.is_lossy] or list(masks)
 
 
-def _goes_by_colour(data: SegmentData, masks: Sequence[Contents]) -> bool:
+def _goes_by_colour(data: SegmentData, masks: Sequence[Contents], place: object) -> bool:
     """Tools that shrink PNGs give each file a palette of its own, and then its indices mean nothing."""
     given = [one for own in data.classes.values() for one in own] if isinstance(data.classes, dict) else []
     plain = (value for mask in masks if not mask.colours for value in mask.values)
-    colours = defaultdict(set)
-    for mask in masks:
-        for value, colour in zip(mask.values, mask.colours or [], strict=False):
-            colours[value].add(colour)
-    return any(value.startswith("#") for value in (*given, *plain)) or any(
-        len(own) > 1 for own in colours.values()
-    )
+    if any(value.startswith("#") for value in (*given, *plain)):
+        return True
+    pairs = {pair for mask in masks for pair in zip(mask.values, mask.colours or [], strict=False)}
+    if len({value for value, _ in pairs}) == len(pairs):
+        return False
+    if len({colour for _, colour in pairs}) == len(pairs):
+        fix = "Set data.palette=index if the indices are the classes, or data.palette=colour"
+        raise DataError(place, "the masks' palettes give one index several colours", fix)
+    return True
 
 
 def _is_black_and_white(pixels: Counter[str], is_lossy: bool, data: SegmentData) -> bool:

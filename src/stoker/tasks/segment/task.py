@@ -33,6 +33,7 @@ from stoker.tasks.segment.splits import SplitReader
 from stoker.tasks.vision import Interface, VisionTask, class_weights
 
 NOTABLE_SHRINK = 2
+SMALL_FIFTHS = 3
 
 
 class Segment(VisionTask):
@@ -66,7 +67,7 @@ class Segment(VisionTask):
 
     def read_splits(self) -> Data:
         spec = self.spec
-        reader = SplitReader(spec, self.earlier.digests)
+        reader = self.reader()
         self._fill_size(reader)
         self._fill_from_model()
         defaults.fill_shortcuts(spec, takes_any_size="img_size" not in self._architecture.args)
@@ -76,7 +77,7 @@ class Segment(VisionTask):
         reader.read_scored("val")
         reader.read_scored("test")
         seen = np.sum([part.weight * part.pixels() for part in parts], axis=0)[: len(self._classes)]
-        sizes = progressive_sizes(self.size, spec.train.start_size or 1, networks.STRIDE)
+        sizes = progressive_sizes(self.size, spec.train.start_size or 1, networks.STRIDE, SMALL_FIFTHS)
         train = TrainingImages(parts, spec, sizes, class_weights(spec.train, self._classes, seen))
         reader.review(train)
         reader.data.splits = {"train": train} | reader.data.splits
@@ -140,12 +141,8 @@ class Segment(VisionTask):
             raise InputError(f"model.freeze_blocks: the encoder has blocks 1 to {count - 1}.")
         return any(isinstance(module, _BatchNorm) for module in model.encoder.modules())
 
-    def read_validation(self) -> Data:
-        reader = SplitReader(self.spec, self.earlier.digests)
-        if self.spec.data.val is None:
-            reader.read_training()
-        reader.read_scored("val")
-        return reader.data
+    def reader(self) -> SplitReader:
+        return SplitReader(self.spec, self.earlier.digests)
 
     def build_model(self, initial_weights: bool) -> nn.Module:
         settings, build = self.spec.model, partial(self._architecture.build, len(self._classes))
