@@ -58,7 +58,7 @@ def test_a_pruned_network_is_the_original_without_what_its_layers_no_longer_read
         weight.data += 0.3 * (weight.ndim == 1) * torch.rand_like(weight)  # some scales start at zero
     pruned, ratio = deepcopy(whole), 0.4 if name in ("convnext", "swin") else 0.7
     layers = dict(zip(pruned.modules(), whole.modules(), strict=True))
-    kept = prune(pruned, images, head(pruned), Prune(ratio=ratio), refit=False)
+    kept = prune(pruned, images, head(pruned), Prune(ratio=ratio), refit=False).kept
     assert 1 - count(pruned) / count(whole) == pytest.approx(ratio, abs=0.02)
     for layer, masks in kept.items():
         if (inputs := int(not isinstance(layer, nn.ConvTranspose2d))) in masks:
@@ -84,6 +84,27 @@ def test_any_ratio_is_met_within_two_points(ratio):
     before = count(model := MODELS["unet"]())
     prune(model, torch.randn(2, 3, 32, 32), head(model), Prune(ratio=ratio), refit=False)
     assert 1 - count(model) / before == pytest.approx(ratio, abs=0.02)
+
+
+def test_refitting_brings_the_outputs_back_and_earlier_widths_hold():
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 3, 3, stride=2, padding=1))
+    # Each channel has a twin, so half of them can stand in for all.
+    whole[0].weight.data[8:], whole[0].bias.data[8:] = (
+        2 * whole[0].weight[:8].data,
+        2 * whole[0].bias[:8].data,
+    )
+    images, others, errors = torch.randn(8, 3, 40, 40), torch.randn(2, 3, 20, 20), []
+    for refit in (False, True):
+        model = deepcopy(whole)
+        assert prune(model, images, head(model), Prune(ratio=0.5), refit=refit).widths == [8]
+        errors.append((model(others) - whole(others)).std() / whole(others).std())
+    assert errors[0] > 0.3 and errors[1] < 0.05
+    assert (
+        prune(whole, images, head(whole), Prune(ratio=0.5), chosen=[5]).widths
+        == [len(whole[0].weight)]
+        == [5]
+    )
 
 
 def test_a_threshold_follows_taos_rule():

@@ -353,8 +353,9 @@ def test_labelme_files_beside_their_images_are_found(keys):
     for image in list(Path("train/images").iterdir()):
         tree = {"shapes": shapes, "imageHeight": SIZE[0], "imageWidth": SIZE[1]}
         image.with_suffix(".json").write_text(json.dumps(tree), encoding="utf-8-sig")
+        shapes[0]["label"] = " rOOF"
     names, labels, _ = polygon_run()
-    assert names == ["background", "car", "roof"]
+    assert [name.lower() for name in names] == ["background", "car", "roof"]
     assert (labels == np.array(expected)).all()
 
 

@@ -17,11 +17,13 @@ import stoker
 from stoker.media import audio, subtitles
 from stoker.media.audio import RATE
 from stoker.media.encoded import BadFile
+from stoker.spec import Source
 from stoker.spec_loader import load_spec
 from stoker.tasks.protocol import Step
 from stoker.tasks.transcribe.demo import write_config, write_tune, write_tunes
 from stoker.tasks.transcribe.metrics import error_rates, normalize
 from stoker.tasks.transcribe.predictor import segments
+from stoker.tasks.transcribe.sources import list_source
 from stoker.tasks.transcribe.task import Transcribe
 
 TEXTS = ['"do, mi', "None"]
@@ -313,3 +315,11 @@ def test_silence_is_left_out_only_as_far_as_that_saves_a_window(base):
         assert sound[sound != 0].tolist() == speech.audio(0)[speech.audio(0) != 0].tolist() * count
         assert (np.flatnonzero(sound)[0] > RATE // 2) == (count == 1)
     assert len(prepared(base, ".", train_trim=False)[1].splits["train"].units(np.arange(3), step)) == 3
+
+
+def test_a_common_voice_table_that_was_saved_with_quotes_loses_them():
+    Path("bare.tsv").write_text('path\tsentence\na.mp3\t"Hello\n')
+    Path("quoted.tsv").write_text('"path"\t"sentence"\n"a.mp3"\t"""Hello"\n')
+    for name in ("bare.tsv", "quoted.tsv"):
+        listing = list_source(Source(path=name), "train")
+        assert (Path(listing.recordings.name(0)).name, listing.clips[0].text) == ("a.mp3", '"Hello')

@@ -128,7 +128,7 @@ class Records:
         if twice := {name for name in names if names.count(name) > 1}:
             raise DataError(path, f"two columns are called {min(twice)}", "Keep one", header.line)
         # Common Voice does not quote, and its sentences may open a quotation that they never close.
-        is_unquoted = header.delimiter == "\t" and {"path", "sentence"} <= set(names)
+        is_unquoted = header.delimiter == "\t" and {"path", "sentence"} <= set(names) and not header.is_quoted
         quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
         limit = csv.field_size_limit(MAX_CELL)
         try:

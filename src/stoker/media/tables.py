@@ -28,6 +28,7 @@ class Header(NamedTuple):
     delimiter: str
     names: list[str]
     is_spaced: bool  # a space follows its delimiters
+    is_quoted: bool
 
 
 def plain_name(name: str) -> str:
@@ -93,7 +94,9 @@ def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> Header | 
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if is_header(names := [cell.strip() for cell in cells]):
-                return Header(number, delimiter, names, is_spaced=f"{delimiter} " in line)
+                return Header(
+                    number, delimiter, names, is_spaced=f"{delimiter} " in line, is_quoted='"' in line
+                )
     return None
 
 

@@ -79,7 +79,7 @@ def mix_pair(pair: Tensor, mixup: float, cutmix: float, rng: np.random.Generator
 def progressive_sizes(
     final: tuple[int, int], start: float, multiple: int, small: int = 2
 ) -> list[tuple[int, int]]:
-    """The image size in each fifth of a run, `start` of the final size for the `small` ones, then up to all."""
+    """The image size in each fifth of a run: `start` of the final size in the `small` ones, then growing."""
 
     def scaled(side: int, share: float) -> int:
         return side if share == 1 else min(side, max(multiple, round(side * share / multiple) * multiple))

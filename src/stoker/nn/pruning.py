@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,23 @@ TAO_MULTIPLE = 8
 Kept = dict[Any, dict[int, Tensor]]  # by layer and axis of its weight: a mask
 
 
-def prune(model: nn.Module, images: Tensor, heads: list[nn.Module], aim: Prune, refit: bool = True) -> Kept:
-    """`images` are normalised training samples, on which each channel's effect is measured."""
+class Pruned(NamedTuple):
+    widths: list[int]  # of each group
+    kept: Kept
+
+
+def prune(
+    model: nn.Module,
+    images: Tensor,
+    heads: list[nn.Module],
+    aim: Prune,
+    chosen: Sequence[int] = (),
+    refit: bool = True,
+) -> Pruned:
+    """`images` are normalised training samples, on which each channel's effect is measured.
+
+    `chosen` are the widths of an earlier call, which rounding on other hardware must not change.
+    """
     try:
         groups = find_groups(model.eval(), images[:1], heads)
     except Exception as error:  # torch-pruning's own, for an operation that it cannot follow
@@ -41,6 +57,7 @@ def prune(model: nn.Module, images: Tensor, heads: list[nn.Module], aim: Prune, 
     else:
         scores = {group: _filter_norms(group) for group in groups if not _is_transposed(group)}
         widths = _widths_for_threshold(scores, aim.threshold or 0, aim.multiple or TAO_MULTIPLE)
+    widths |= dict(zip(widths, chosen, strict=False))
     kept: Kept = defaultdict(dict)
     for group, width in widths.items():
         dropped = scores[group].argsort(descending=True, stable=True)[width:]
@@ -56,7 +73,7 @@ def prune(model: nn.Module, images: Tensor, heads: list[nn.Module], aim: Prune, 
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"This model does not run with fewer channels: {cause}.") from None
-    return kept
+    return Pruned(list(widths.values()), kept)
 
 
 def _cut(kept: Kept) -> None:

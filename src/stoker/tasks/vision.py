@@ -1,5 +1,6 @@
 """What the tasks on images share: a network from pixels to scores, which can be pruned and exported."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -155,7 +156,11 @@ class VisionTask(Task):
             )
         self._teacher = deepcopy(model).requires_grad_(False) if aim.distill else None
         before = self.count_parameters(model)["parameters"]
-        import_extra("stoker.nn.pruning", "prune").prune(model, images, self.head(model), aim)
+        chosen = json.loads(self.earlier.digests.get("widths", "[]"))
+        pruned = import_extra("stoker.nn.pruning", "prune").prune(
+            model, images, self.head(model), aim, chosen
+        )
+        data.digests["widths"] = json.dumps(pruned.widths)
         self._pruned, left = model.state_dict(), self.count_parameters(model)["parameters"]
         self.shapes = {name: tensor.shape for name, tensor in self._pruned.items()}
         data.notes.append(f"Pruned {1 - left / before:.1%} of the original's {before:,} parameters.")

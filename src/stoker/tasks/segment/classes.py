@@ -9,7 +9,7 @@ import numpy as np
 from stoker.errors import DataError
 from stoker.media.encoded import BadFile
 from stoker.tasks.segment.masks import Contents
-from stoker.tasks.segment.polygons import BACKGROUND, plain_label
+from stoker.tasks.segment.polygons import BACKGROUND, folded, plain_label
 from stoker.tasks.segment.sources import Listing
 from stoker.tasks.segment.spec import MAX_CLASSES, SegmentData
 
@@ -43,6 +43,7 @@ class ClassMap:
         self._ids |= dict.fromkeys(
             [*ignored, *(one for name in ignored for one in classes.get(name, []))], IGNORED
         )
+        self._spellings = {folded(value): value for value in self._ids}
 
     def table(self, mask: Contents) -> np.ndarray:
         """The class of each of the mask's values. Raises BadFile."""
@@ -55,6 +56,8 @@ class ClassMap:
             values = [(BLACK if int(one) < 128 else WHITE) if one.isdecimal() else one for one in values]
         elif mask.is_lossy:
             raise BadFile("a JPEG blurs its values, so it can only be a black and white mask")
+        if mask.is_drawn:
+            values = [one if one in self._ids else self._spellings.get(folded(one), one) for one in values]
         if unknown := [value for value in values if value not in self._ids]:
             more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
             raise UnknownValue(f"it holds {', '.join(unknown[:5])}{more}, which no class has")
@@ -170,8 +173,11 @@ def _named(values: list[str], listing: Listing, data: SegmentData, notes: list[s
         return {name: [value] for name, value in zip((BACKGROUND, "foreground"), values, strict=False)}
     classes = {value: [value] for value in values}
     if listing.is_drawn:
-        stated = map(plain_label, names if len(names) < MAX_CLASSES else [])
-        classes = {value: [value] for value in (*values[:1] * (BACKGROUND in values), *stated, *values)}
+        stated = map(plain_label, filter(None, names) if len(names) < MAX_CLASSES else [])
+        spellings: dict[str, str] = {}
+        for value in (*values[:1] * (BACKGROUND in values), *stated, *values):
+            spellings.setdefault(folded(value), value)
+        classes = {value: [value] for value in spellings.values()}
     elif len(set(names)) == len(names) <= MAX_CLASSES and all(
         value.isdecimal() and int(value) < len(names) for value in values
     ):

@@ -21,9 +21,10 @@ LINE_WIDTH, POINT_RADIUS = 10, 5  # LabelMe's
 def draw(content: bytes) -> tuple[np.ndarray, list[str]]:
     """Each pixel's position in the list of labels."""
     try:
-        (height, width), shapes = json.loads(content)
+        sides, shapes = json.loads(content)
+        height, width = map(float, sides)
         if not (height > 0 and width > 0 and height * width <= MAX_PIXELS):
-            raise BadFile(f"its size is given as {width}x{height}")
+            raise BadFile(f"its size is given as {width:g}x{height:g}")
         size, labels = (int(height), int(width)), {BACKGROUND: 0}
         canvas = Image.new("I", size[::-1])
         for label, kind, shape in _merged(shapes):

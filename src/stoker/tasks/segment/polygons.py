@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -59,7 +60,14 @@ class LabelMe(Files):
 
 
 def plain_label(text: Any) -> str:
-    return BACKGROUND if str(text).strip("_ ").lower() == BACKGROUND else str(text).strip()
+    if text is None or not (label := unicodedata.normalize("NFC", str(text).strip())):
+        raise BadFile("a label is empty")
+    return BACKGROUND if label.strip("_").lower() == BACKGROUND else label
+
+
+def folded(label: str) -> str:
+    """People type Car for car. A and a may be two letters."""
+    return label.casefold() if len(label) > 2 else label
 
 
 class Yolo(Files):
