@@ -257,7 +257,7 @@ def test_an_onnx_file_alone_gives_the_runs_predictions(keys, photos, settings, t
 
 def test_an_export_that_differs_is_not_written(trained, monkeypatch):
     run = onnxruntime.InferenceSession.run
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *arguments: [run(*arguments)[0][:, ::-1]])
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *arguments: [-run(*arguments)[0]])
     with pytest.raises(stoker.StokerError, match="differs from the model"):
         stoker.export(trained, out="out/model.onnx")
     assert not list(Path("out").iterdir())

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker.engine.estimate import Hardware
-from stoker.engine.footprint import Cost, Footprint
+from stoker.engine.footprint import Cost, Footprint, WeightKind
 from stoker.engine.learner import Learner
 from stoker.engine.planner import Planner
 from stoker.engine.weights import spilled
@@ -200,7 +200,9 @@ def test_a_large_model_is_built_in_mapped_files():
 )
 def test_a_plan_fits_if_any_does_and_shrinking_ends(kind, processes, batch, gigabytes, batch_norm):
     blocks = [Cost(kept=3e7, entering=2e6, forward=1e9, backward=2e9, calls=20) for _ in range(6)]
-    footprint = Footprint(blocks, Cost(1e7), 4e6, {(True, True, 4): 3 * 10**8}, [5 * 10**7] * 6, batch_norm)
+    footprint = Footprint(
+        blocks, Cost(1e7), 4e6, {WeightKind(True, True, 4): 3 * 10**8}, [5 * 10**7] * 6, batch_norm
+    )
     hardware = Hardware(Device(torch.device(kind), "bf16", kind, []), processes, gigabytes * 1e9, math.inf)
     planner = Planner(load_spec("classify", {"data.train": "any"}), footprint, hardware, batch, 1)
     layout = planner.choose()
