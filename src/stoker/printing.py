@@ -61,11 +61,7 @@ def check(result: dict[str, Any]) -> str:
         ]
     if shares := result.get("pixel_shares"):
         rows = [[name, *(f"{own[name]:.2%}" for own in shares.values())] for name in shares["train"]]
-        lines.append(
-            indent(_table([["Pixels", *shares], *rows]), " " * 8).replace(
-                " " * 8 + "Pixels", "Pixels" + " " * 8, 1
-            )
-        )
+        lines.append("Pixels  " + indent(_table([["class", *shares], *rows]), " " * 8).lstrip())
     lines.append(f"Faults  {len(result['faults']) or 'none'}")
     lines += [f"  {Fault(**fault)}" for fault in result["faults"]]
     if "example" in result:

@@ -9,7 +9,7 @@ from stoker.spec_vision import VisionSpec
 
 # The original's choices that hold for the retraining, though it did not make them itself.
 KEPT_KEYS = (*LENGTH_KEYS, "train.batch_size", "train.seed")
-# Every layer has lost channels, so none stays frozen, and the rate is that of a new start.
+# Every layer has lost channels, so none stays frozen or slow. L1 was there to prepare the pruning.
 DROPPED_KEYS = ("train.freeze_early", "train.l1", "train.lr_groups", "train.layer_decay")
 HOLDOUT_KEYS = ("train.seed", "data.holdout", "data.limit")
 

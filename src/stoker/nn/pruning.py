@@ -42,6 +42,8 @@ def prune(
         groups = find_groups(model.eval(), images[:1], heads)
     except Exception as error:  # torch-pruning's own, for an operation that it cannot follow
         raise InputError(f"This model cannot be pruned: {error!r}. Choose another model.name.") from None
+    if not groups:
+        raise InputError("This model has no channel or head that can be removed. Choose another model.name.")
     operations, outputs = {}, {}
 
     def note(layer: Any, values: Tensor, output: Tensor) -> None:
