@@ -31,6 +31,7 @@ TINY = {
 TINY_CNN = TINY | {"model.name": "test_resnet"}
 TINY_VIT = TINY | {"model.name": "test_vit", "model.args": {"depth": 2}}
 TINY_WHISPER = {"model.pretrained": False, "run.device": "cpu", "run.precision": "fp32", "run.workers": 0}
+TINY_DETECTOR = TINY | {"model.name": "test_resnet", "data.image_size": [32, 96]}
 STOKER = [sys.executable, "-m", "stoker"]
 
 

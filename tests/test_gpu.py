@@ -9,6 +9,7 @@ import torch
 from chat_helpers import TINY_CHAT, write_model, write_rows
 from helpers import (
     STOKER,
+    TINY_DETECTOR,
     TINY_VIT,
     TINY_WHISPER,
     before_step,
@@ -23,6 +24,7 @@ from segment_helpers import SIZE, TINY_UNET, scenes
 
 import stoker
 from stoker.runs.folder import Run
+from stoker.tasks.detect3d.demo import write_scenes
 from stoker.tasks.transcribe.demo import write_config, write_tunes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA GPU")
@@ -177,3 +179,17 @@ def test_segment_and_its_pruning_follow_the_cpu(precision, monkeypatch):
     stoker.prune(cpu, "run.device=cpu", "run.precision=fp32", ratio=0.5, out="small-cpu")
     assert stoker.prune(cpu, on_gpu, ratio=0.5, out="small")["after"]["latency_ms"] > 0
     assert losses("small") == pytest.approx(losses("small-cpu"), rel=1e-3 if precision == "fp32" else 0.03)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["test_resnet", "smoke_dla34"])
+def test_detect3d_follows_the_cpu(name, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    keys = TINY_DETECTOR | write_scenes(Path(), {"train": 12, "val": 4})
+    keys |= {"model.name": name, "train.steps": 24, "train.lr": 1e-7}
+    cpu = stoker.train("detect3d", keys, "run.dir=cpu")
+    on_gpu = {"run.device": "cuda", "run.processes": 1, "run.precision": precision}
+    run = stoker.train("detect3d", keys, on_gpu, "run.dir=run")
+    assert losses(run) == pytest.approx(losses(cpu), rel=1e-3 if precision == "fp32" else 0.05)
+    assert "objects" in stoker.load(run)("training/image_2/000000.png")
+    assert stoker.latency(run, calls=2)["mean_ms"] > 0

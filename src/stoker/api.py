@@ -15,7 +15,8 @@ from stoker.runs.folder import Run
 from stoker.runs.resuming import Job, asked_again
 from stoker.spec import Spec
 from stoker.spec_loader import Override, load_spec, parse_overrides
-from stoker.tasks.registry import TASKS, spec_type, task_type
+from stoker.spec_vision import VisionSpec
+from stoker.tasks.registry import TASKS, scorer, spec_type, task_type
 
 if TYPE_CHECKING:
     from stoker.commands.using import TrainedRun
@@ -85,7 +86,7 @@ def score(task: str, truth: PathLike, predicted: PathLike, *overrides: Override)
     for key in keys:
         if ".".join(key.split(".")[:2]) not in known:
             raise InputError(f"score {task} does not take {key}. It takes {', '.join(known) or 'no keys'}.")
-    return task_type(task).score(Path(truth), Path(predicted), keys)
+    return scorer(task)(Path(truth), Path(predicted), keys)
 
 
 def prune(
@@ -148,7 +149,8 @@ def export(
 
     An ONNX file also takes `opset`, `batch_size`, `output` and `deepstream`.
     """
-    formats = Run(run).read_spec({}).formats
+    spec = Run(run).read_spec({})
+    formats = spec.formats
     if (format := (format or next(iter(formats))).lower()) not in formats:
         raise InputError(f"There is no format {format} for this run. The formats are: {', '.join(formats)}.")
     path, keys, suffix = Path(out).expanduser(), parse_overrides(overrides), formats[format]
@@ -156,7 +158,9 @@ def export(
         raise InputError(f"--out names the file to write, which ends in {suffix}: {path} does not.")
     if path.resolve().is_relative_to(Run(run).model_folder.resolve()):
         raise InputError(f"{path} is the run's own model. Choose another --out.")
-    options = OnnxOptions(dtype or "fp32", **onnx_options) if format == "onnx" else dtype
+    options = (
+        OnnxOptions(spec.outputs, dtype or "fp32", **onnx_options) if isinstance(spec, VisionSpec) else dtype
+    )
     if onnx_options and format != "onnx":
         raise InputError(f"--{next(iter(onnx_options)).replace('_', '-')} is for ONNX files.")
     for place in (path, *(deepstream_files(path) if onnx_options.get("deepstream") else ())):

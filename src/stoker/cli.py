@@ -122,7 +122,7 @@ def predict(
         typer.Argument(metavar="[INPUT]...", help="Files, folders or prompts, and run.KEY=VALUE."),
     ] = None,
     out: Annotated[
-        str | None, typer.Option(help="A folder for predictions.jsonl, and masks or subtitles.")
+        str | None, typer.Option(help="A folder for predictions.jsonl, masks, boxes or subtitles.")
     ] = None,
     temperature: Annotated[float | None, typer.Option(help="chat: sample, if above 0.")] = None,
     top_p: Annotated[float | None, typer.Option(help="chat: sample among this share of the odds.")] = None,
@@ -130,6 +130,10 @@ def predict(
     max_new_tokens: Annotated[int | None, typer.Option(help="chat: the longest answer.")] = None,
     system: Annotated[str | None, typer.Option(help="chat: a system prompt.")] = None,
     language: Annotated[str | None, typer.Option(help="transcribe: the one that is spoken.")] = None,
+    calib: Annotated[
+        str | None, typer.Option(help="detect3d: a calibration file, or a folder of them.")
+    ] = None,
+    min_score: Annotated[float | None, typer.Option(help="detect3d: to print and draw a box.")] = None,
     trust: Trust = False,
 ) -> None:
     """Print one JSON line per input. Without inputs, hold a conversation with a chat model."""
@@ -144,6 +148,8 @@ def predict(
         "max_new_tokens": max_new_tokens,
         "system": system,
         "language": language,
+        "calib": calib,
+        "min_score": min_score,
     }
     given = {name: value for name, value in options.items() if value is not None}
     unreadable = []

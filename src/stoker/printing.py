@@ -38,9 +38,24 @@ def metrics(values: dict[str, Any]) -> str:
         if "confusion_matrix" in values and len(per_class) <= MAX_CLASSES_IN_MATRIX:
             counts = [[label, *row] for label, row in zip(per_class, values["confusion_matrix"], strict=True)]
             blocks.append(_table([["true \\ predicted", *per_class], *counts]))
+    if ap := values.get("ap"):
+        blocks.append(_average_precisions(ap, values["min_iou"]))
+    blocks += values.get("notes", [])
     if examples := values.get("generations") or values.get("worst"):
         blocks.append("\n".join(map(wording.generation, examples)))
     return "\n\n".join(blocks)
+
+
+def _average_precisions(ap: dict[str, Any], min_iou: dict[str, float]) -> str:
+    rows = [
+        ["AP", *(f"{points} {level}" for points in ("R40", "R11") for level in ("easy", "moderate", "hard"))]
+    ]
+    for name, kinds in ap.items():
+        for kind, own in kinds.items():
+            if own:
+                cells = (f"{value:.2%}" for points in ("R40", "R11") for value in own[points].values())
+                rows.append([f"{name} {kind} at IoU {min_iou[name]:g}", *cells])
+    return _table(rows)
 
 
 def check(result: dict[str, Any]) -> str:
@@ -62,6 +77,11 @@ def check(result: dict[str, Any]) -> str:
     if shares := result.get("pixel_shares"):
         rows = [[name, *(f"{own[name]:.2%}" for own in shares.values())] for name in shares["train"]]
         lines.append("Pixels  " + indent(_table([["class", *shares], *rows]), " " * 8).lstrip())
+    if objects := result.get("objects"):
+        rows = [
+            [name, *(f"{own[name]:,}" for own in objects.values())] for name in next(iter(objects.values()))
+        ]
+        lines.append("Objects " + indent(_table([["class", *objects], *rows]), " " * 8).lstrip())
     lines.append(f"Faults  {len(result['faults']) or 'none'}")
     lines += [f"  {Fault(**fault)}" for fault in result["faults"]]
     if "example" in result:

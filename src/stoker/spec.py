@@ -31,6 +31,11 @@ class FileText(str):
     folder: Path
 
 
+def rounded(value: float, digits: int = 2) -> float:
+    """A default that reads well in a spec."""
+    return float(f"{value:.{digits}g}")
+
+
 def absolute_path(value: Any) -> Any:
     if not isinstance(value, str | Path):
         return value

@@ -22,6 +22,7 @@ ImageSize = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value, value)),
     PlainSerializer(lambda size: size[0] if size[0] == size[1] else list(size)),
 ]
+Zoom = Annotated[float, Field(ge=0.25, le=4)]
 # Arguments of timm and segmentation-models-pytorch that read files, and those that have keys of their own.
 RESERVED_ARGS = (
     *("pretrained", "checkpoint", "cache_dir", "model_name", "num_classes", "in_chans", "img_size"),
@@ -29,10 +30,20 @@ RESERVED_ARGS = (
 )
 
 
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def typed_args(args: dict[str, Any]) -> dict[str, Any]:
     if reserved := [name for name in args if name.startswith(RESERVED_ARGS)]:
         raise ValueError(f"{reserved[0]} cannot be set here")
     return {name: _typed(value) for name, value in args.items()}
+
+
+def stored_args(args: dict[str, Any]) -> dict[str, Any]:
+    """Those in a model's folder, which may come from a stranger."""
+    size = {"img_size": tuple(map(int, args["img_size"]))} if "img_size" in args else {}
+    return typed_args({name: value for name, value in args.items() if name not in size}) | size
 
 
 def _typed(value: Any) -> Any:
@@ -87,6 +98,7 @@ class VisionSpec(Spec):
     model: VisionModel
     train: VisionTrain
 
+    outputs: ClassVar[tuple[str, ...]] = ("logits", "probabilities", "ids")  # of an ONNX file
     displaces: ClassVar[dict[str, tuple[str, ...]]] = Spec.displaces | {
         "train.recipe": ("train.freeze_early", "train.start_size")
     }

@@ -6,20 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from stoker.commands.scan import earlier, require_clean
 from stoker.commands.using import TrainedRun, spread
 from stoker.deploy.drafts import drafted
+from stoker.deploy.graph import Inputs, rows
 from stoker.deploy.onnx import export_onnx
 from stoker.deploy.options import OnnxOptions, deepstream_files
 from stoker.engine.network import Network
 from stoker.engine.team import Team
 from stoker.errors import InputError
 from stoker.hardware import choose_device
-from stoker.nn.pixels import normalize
-from stoker.spec_vision import VisionSpec
-from stoker.tasks.protocol import Export, Samples
+from stoker.tasks.protocol import Batch, Export, Samples
 from stoker.tasks.vision import VisionTask
 
 EXPORT_SAMPLES = 8
@@ -60,8 +58,7 @@ def _export_onnx(
     assert isinstance(task, VisionTask)
     example = trained.noise(4)
     if samples:
-        images = spread(samples, EXPORT_SAMPLES).tensors["images"]
-        example = normalize(images[:: max(1, len(images) // EXPORT_SAMPLES)], task.spec.data)
+        example = _some(task, spread(samples, EXPORT_SAMPLES), EXPORT_SAMPLES)
 
     exported, result = export_onnx(
         task, trained.model, options, example, partial(_calibration, trained), draft
@@ -71,17 +68,24 @@ def _export_onnx(
     name = trained.spec.train.metric
     if options.output == "ids" and name not in ("accuracy", "miou", "precision", "recall", "f1"):
         name = "accuracy"  # the others need the scores themselves
-    own = trained.validate(Network(task, exported, choose_device("cpu", "fp32"), Team()), samples)[name]
-    original = trained.scores()[name]
-    if (original - own) * (1 if task.maximize[name] else -1) > NOTABLE_LOSS:
+    scores = trained.validate(Network(task, exported, choose_device("cpu", "fp32"), Team()), samples)
+    name = name if name in scores else next(iter(scores))  # boxes have no loss
+    own, original = scores[name], trained.scores()[name]
+    if task.merit(name, original) - task.merit(name, own) > NOTABLE_LOSS:
         trained.report.warn(f"The file's {name} is {own:.4f}, and the run's {original:.4f}.")
     return result | {"metric": name, "file_metric": own, "run_metric": original}
 
 
-def _calibration(trained: TrainedRun) -> Iterator[Tensor]:
+def _some(task: VisionTask, batch: Batch, count: int) -> Inputs:
+    """A tiled image is many inputs."""
+    inputs = task.inputs(batch.tensors)
+    return rows(inputs, slice(None, None, -(-len(inputs["images"]) // count)))
+
+
+def _calibration(trained: TrainedRun) -> Iterator[Inputs]:
     """Training images, read as validation would, without augmentation."""
     spec = trained.spec.model_copy(deep=True)
-    assert isinstance(spec, VisionSpec)
+    assert isinstance(trained.task, VisionTask)
     for key in (place.removeprefix("data.") for place in spec.places() if place.startswith("data.train")):
         setattr(spec.data, key.replace("train", "val"), getattr(spec.data, key))
     spec.data.limit, spec.data.skip_bad = CALIBRATION_IMAGES, True
@@ -91,5 +95,4 @@ def _calibration(trained: TrainedRun) -> Iterator[Tensor]:
         raise InputError(f"int8 is calibrated on the training data: give data.train=... {error}") from None
     samples = data.splits["val"]
     for unit in samples.units(np.arange(len(samples)), None):
-        tiles = samples.batch([unit], None).tensors["images"]
-        yield normalize(tiles[:: -(-len(tiles) * len(samples) // CALIBRATION_IMAGES)], spec.data)
+        yield _some(trained.task, samples.batch([unit], None), -(-CALIBRATION_IMAGES // len(samples)))

@@ -22,13 +22,12 @@ from stoker.engine.validation import validate
 from stoker.errors import InputError
 from stoker.events import Reporter
 from stoker.hardware import Device, choose_device
-from stoker.nn.pixels import normalize
 from stoker.runs.display import screen
 from stoker.runs.folder import Run
 from stoker.spec import Spec
-from stoker.spec_vision import VisionSpec
 from stoker.tasks.protocol import Batch, Metrics, Predictor, Samples, Task
 from stoker.tasks.registry import task_type
+from stoker.tasks.vision import VisionTask
 
 
 def spread(samples: Samples, count: int) -> Batch:
@@ -60,9 +59,10 @@ class TrainedRun:
 
     def sizes(self) -> dict[str, int]:
         """Operations are those of one image, as the layers define them, with a multiply-add as two."""
+        assert isinstance(self.task, VisionTask)
         # The counter knows no fused attention on a CPU.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            self.model.eval().requires_grad_(False)(self.noise(1))
+            self.task.deployed(self.model.eval().requires_grad_(False))(*self.noise(1).values())
         self.model.requires_grad_(True)  # or autocast would narrow the weights anew in each pass
         parameters = self.task.count_parameters(self.model)["parameters"]
         return {"parameters": parameters, "operations": counter.get_total_flops()}
@@ -75,9 +75,9 @@ class TrainedRun:
     def inference(self, batch_size: int | None) -> Iterator[tuple[Callable[[], None], dict[str, Any]]]:
         """An image network's forward pass, or else the scoring of validation samples."""
         network, size = self._network, batch_size or 1
-        if isinstance(self.spec, VisionSpec):
-            batch = Batch({"inputs": self.noise(size).to(network.device.place)}, size)
-            use, timed = (lambda model, tensors: model(tensors["inputs"])), "a forward pass"
+        if isinstance(self.task, VisionTask):
+            batch, deployed = Batch(self.noise(size), size), self.task.deployed(network.model)
+            use, timed = (lambda _, tensors: deployed(*tensors.values())), "a forward pass"
         else:
             batch, use, timed = spread(self.validation_samples, size), self.task.measure, "validation"
 
@@ -91,11 +91,11 @@ class TrainedRun:
         with device.session(), network.evaluating(), device.autocast():
             yield call, {"batch_size": batch.samples, "runtime": runtime, "timed": timed}
 
-    def noise(self, count: int) -> Tensor:
-        assert isinstance(self.spec, VisionSpec) and self.spec.data.image_size
-        shape = count, *self.spec.data.image_size, 3
+    def noise(self, count: int) -> dict[str, Tensor]:
+        assert isinstance(self.task, VisionTask)
+        shape = count, *self.task.size, 3
         pixels = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator())
-        return normalize(pixels.permute(0, 3, 1, 2), self.spec.data)
+        return self.task.inputs({"images": pixels.permute(0, 3, 1, 2)})
 
     @cached_property
     def _network(self) -> Network:

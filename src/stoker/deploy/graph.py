@@ -1,8 +1,10 @@
 """An image network as its exported file computes it, and that file as a network again."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +13,18 @@ from stoker.errors import InputError, import_extra
 from stoker.hardware import core_count
 from stoker.spec_vision import VisionData
 
-INPUT = "images"
+Inputs = dict[str, Tensor]  # `images` come first
+
+
+def rows(inputs: Inputs, chosen: Any) -> Inputs:
+    return {name: tensor[chosen] for name, tensor in inputs.items()}
+
+
+def feeds(inputs: Inputs, size: int) -> Iterator[dict[str, np.ndarray]]:
+    """Batches of exactly this size. The last one is filled up with repeats."""
+    for part in torch.arange(len(inputs["images"])).split(size):
+        filled = rows(inputs, part[torch.arange(size) % len(part)])
+        yield {name: tensor.contiguous().numpy() for name, tensor in filled.items()}
 
 
 def open_session(path: Path, providers: tuple[str, ...] = ("CPUExecutionProvider",)) -> Any:
@@ -38,11 +51,11 @@ class Graph(nn.Module):
         self.gain = None if self.std == data.std else gain[:, None, None]
         self.eval()
 
-    def input_for(self, normalised: Tensor) -> Tensor:
-        return (normalised if self.gain is None else normalised / self.gain).contiguous()
+    def input_for(self, inputs: Inputs) -> Inputs:
+        return inputs | {"images": (inputs["images"] / (1 if self.gain is None else self.gain)).contiguous()}
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits = self.model(images if self.gain is None else images * self.gain)
+    def forward(self, images: Tensor, *others: Tensor) -> Tensor:
+        logits = self.model(images if self.gain is None else images * self.gain, *others)
         if self.options.output == "ids":
             return logits.argmax(1).to(torch.int32)  # DeepStream has no int64
         return logits.softmax(1) if self.options.output == "probabilities" else logits
@@ -56,15 +69,16 @@ class ExportedModel(nn.Module):
         self._input_for, self._options = graph.input_for, graph.options
         self._session, self._classes = open_session(path), classes
 
-    def run(self, images: Tensor) -> Tensor:
-        size, outputs = self._options.batch_size or len(images), []
-        for part in images.split(size):
-            filled = part[torch.arange(size) % len(part)].contiguous()
-            outputs.append(torch.from_numpy(self._session.run(None, {INPUT: filled.numpy()})[0][: len(part)]))
-        return torch.cat(outputs)
+    def run(self, inputs: Inputs) -> Tensor:
+        count = len(inputs["images"])
+        outputs = [
+            self._session.run(None, feed)[0] for feed in feeds(inputs, self._options.batch_size or count)
+        ]
+        return torch.from_numpy(np.concatenate(outputs)[:count])
 
-    def forward(self, normalised: Tensor) -> Tensor:
-        output = self.run(self._input_for(normalised))
+    def forward(self, *tensors: Tensor) -> Tensor:
+        names = (given.name for given in self._session.get_inputs())
+        output = self.run(self._input_for(dict(zip(names, tensors, strict=True))))
         if self._options.output == "ids":
             return nn.functional.one_hot(output.long(), self._classes).movedim(-1, 1).float()
         return output.clamp(min=1e-30).log() if self._options.output == "probabilities" else output

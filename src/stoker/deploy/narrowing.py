@@ -7,44 +7,54 @@ from typing import Any
 
 import numpy as np
 import onnx
-import torch
 from onnx.numpy_helper import from_array, to_array
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
-from torch import Tensor
 
-from stoker.deploy.graph import INPUT
+from stoker.deploy.graph import Inputs, feeds
 
 NUDGE = 2**-20  # of a scale: enough to tell it from its twin, and too little to matter
 
 
-def to_fp16(path: Path) -> None:
-    model = OnnxModel(convert_float_to_float16(onnx.load(path), keep_io_types=True))
+def _decoding(model: Any) -> list[str]:
+    """The nodes that lead to no convolution."""
+    needed, names = set[str](), []
+    for node in reversed(model.graph.node):
+        if node.op_type == "Conv" or needed.intersection(node.output):
+            needed.update(node.input)
+        else:
+            names.append(node.name)
+    return names
+
+
+def to_fp16(path: Path, decodes: bool) -> None:
+    """Where the file `decodes` boxes, that part stays in fp32: fp16 cannot count a picture's pixels."""
+    source = onnx.load(path)
+    kept = _decoding(source) if decodes else []
+    model = OnnxModel(convert_float_to_float16(source, keep_io_types=True, node_block_list=kept))
     model.topological_sort()  # the casts are added at the end
     onnx.save(model.model, path)
 
 
 class _Calibration(quantization.CalibrationDataReader):
-    def __init__(self, batches: Iterable[Tensor], size: int) -> None:
-        self._feeds = (
-            {INPUT: part[torch.arange(size) % len(part)].numpy()}
-            for batch in batches
-            for part in batch.split(size)
-        )
+    def __init__(self, batches: Iterable[Inputs], size: int) -> None:
+        self._feeds = (feed for batch in batches for feed in feeds(batch, size))
 
     def get_next(self) -> Any:
         return next(self._feeds, None)
 
 
-def to_int8(path: Path, calibration: Iterable[Tensor], batch_size: int | None) -> None:
+def to_int8(path: Path, calibration: Iterable[Inputs], batch_size: int | None, decodes: bool) -> None:
     """Symmetric QDQ with float biases, as TensorRT needs."""
+    source = onnx.load(path)
     quantization.quantize_static(
-        onnx.load(path),
+        source,
         path,
         _Calibration(calibration, batch_size or 1),
         quant_format=quantization.QuantFormat.QDQ,
         per_channel=True,
+        nodes_to_exclude=_decoding(source) if decodes else None,
         activation_type=quantization.QuantType.QInt8,
         weight_type=quantization.QuantType.QInt8,
         extra_options={

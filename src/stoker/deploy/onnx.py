@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stoker.deploy import deepstream
-from stoker.deploy.graph import INPUT, ExportedModel, Graph
+from stoker.deploy.graph import ExportedModel, Graph, Inputs, rows
 from stoker.deploy.options import OnnxOptions
 from stoker.errors import InputError, StokerError, import_extra
-from stoker.tasks.vision import VisionTask
+from stoker.tasks.vision import Boxes, VisionTask
 
 TOLERANCE = 1e-3  # of the largest output
 TIED_IDS = 1e-3  # the share of ids that rounding may turn
@@ -28,16 +28,20 @@ def export_onnx(
     task: VisionTask,
     model: nn.Module,
     options: OnnxOptions,
-    example: Tensor,
-    calibration: Callable[[], Iterable[Tensor]],
+    example: Inputs,
+    calibration: Callable[[], Iterable[Inputs]],
     out: Path,
 ) -> tuple[ExportedModel, dict[str, Any]]:
-    """`example` and `calibration` give normalised images."""
+    """`example` and `calibration` give the task's `inputs`."""
     import_extra("onnxruntime", "export")
     import_extra("onnxscript", "export")
     from stoker.deploy import narrowing
 
-    graph, interface, data = Graph(model, task.spec.data, options), task.interface(), task.spec.data
+    graph, interface, data = (
+        Graph(task.deployed(model), task.spec.data, options),
+        task.interface(),
+        task.spec.data,
+    )
     example, classes = graph.input_for(example), len(interface.labels)
     preprocessing = (
         {"exif_transpose": True, "colour": "RGB", "interpolation": "bilinear", "antialias": True}
@@ -45,20 +49,22 @@ def export_onnx(
         | {"divide_by": 255, "mean": data.mean, "std": graph.std, "layout": "NCHW"}
     )
     metadata = {"labels": interface.labels, "preprocessing": preprocessing}
+    if boxes := interface.boxes:
+        metadata["columns"] = boxes.columns
     with _quiet():
         _convert(graph, example, metadata, out)
         exported = ExportedModel(graph, out, classes)
-        result = _compare(graph, exported, example, "fp32")
+        result = _compare(graph, exported, example, "fp32", boxes)
         if options.dtype != "fp32":
             if options.dtype == "fp16":
-                narrowing.to_fp16(out)
+                narrowing.to_fp16(out, bool(boxes))
             else:
-                narrowing.to_int8(out, map(graph.input_for, calibration()), options.batch_size)
+                narrowing.to_int8(out, map(graph.input_for, calibration()), options.batch_size, bool(boxes))
             out.with_name(f"{out.name}.data").unlink(missing_ok=True)
             exported = ExportedModel(graph, out, classes)
-            result = _compare(graph, exported, example, options.dtype)
+            result = _compare(graph, exported, example, options.dtype, boxes)
     if options.deepstream:
-        is_dense = exported(example[:1]).ndim > 2
+        is_dense = exported(example["images"][:1]).ndim > 2
         result["deepstream"] = deepstream.write(out, interface, preprocessing, task.size, is_dense, options)
     return exported, result | {"dtype": options.dtype}
 
@@ -74,27 +80,28 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _convert(graph: Graph, example: Tensor, metadata: dict[str, Any], out: Path) -> None:
+def _convert(graph: Graph, example: Inputs, metadata: dict[str, Any], out: Path) -> None:
     import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     options = graph.options
     # The exporter would take a batch of one for a constant.
-    inputs = (torch.cat([example[:1]] * (options.batch_size or 2)),)
+    inputs = tuple(rows(example, [0] * (options.batch_size or 2)).values())
     names: dict[str, Any] = {
-        "input_names": [INPUT],
+        "input_names": list(example),
         "output_names": [options.output],
         "opset_version": options.opset,
     }
     free = None if options.batch_size else {0: "batch"}
     try:
         if options.opset and options.opset < FIRST_DYNAMO_OPSET:
-            axes = {INPUT: free, options.output: free} if free else None
+            axes = dict.fromkeys([*example, options.output], free) if free else None
             torch.onnx.export(graph, inputs, out, dynamic_axes=axes, dynamo=False, **names)
             model = onnx_ir.load(out)
         else:
+            others = ((free,) * (len(inputs) - 1),) if len(inputs) > 1 else ()
             program = torch.onnx.export(
-                graph, inputs, dynamic_shapes=(free,), dynamo=True, verbose=False, **names
+                graph, inputs, dynamic_shapes=(free, *others), dynamo=True, verbose=False, **names
             )
             assert program
             model = program.model
@@ -111,12 +118,17 @@ def _convert(graph: Graph, example: Tensor, metadata: dict[str, Any], out: Path)
     onnx_ir.save(model, out, external_data=f"{out.name}.data" if is_large else None)
 
 
-def _compare(graph: Graph, exported: ExportedModel, example: Tensor, dtype: str) -> dict[str, Any]:
-    batches, differences = [example[:1], torch.cat([example, example[:2]])], []
+def _compare(
+    graph: Graph, exported: ExportedModel, example: Inputs, dtype: str, boxes: Boxes | None
+) -> dict[str, Any]:
+    each = list(range(len(example["images"])))
+    with torch.no_grad():
+        outputs = torch.cat([graph(*rows(example, [row]).values()) for row in each])
+    batches, differences = [each[:1], each + each[:2]], []
     for batch in batches:
-        with torch.no_grad():
-            expected = torch.cat([graph(part) for part in batch.split(1)])
-        actual = exported.run(batch)
+        actual, expected = exported.run(rows(example, batch)), outputs[batch]
+        if boxes and actual.shape == expected.shape:
+            actual, expected = boxes.paired(actual, expected)
         if actual.shape != expected.shape:
             difference, is_close = torch.inf, False
         elif not expected.is_floating_point():

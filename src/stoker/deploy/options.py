@@ -6,7 +6,6 @@ from pathlib import Path
 from stoker.errors import InputError
 
 DTYPES = ("fp32", "fp16", "int8")
-OUTPUTS = ("logits", "probabilities", "ids")
 OPSETS = range(11, 23)
 INT8_OPSET = 13  # the first with a scale for each channel
 MAX_BATCH = 4096
@@ -14,6 +13,7 @@ MAX_BATCH = 4096
 
 @dataclass
 class OnnxOptions:
+    outputs: tuple[str, ...]  # those that the task offers
     dtype: str = "fp32"
     opset: int | None = None
     batch_size: int | None = None  # None leaves it free
@@ -22,8 +22,10 @@ class OnnxOptions:
 
     def __post_init__(self) -> None:
         self.dtype = self.dtype.lower()
-        self.output = self.output.lower() or ("probabilities" if self.deepstream else "logits")
-        for option, value, known in (("dtype", self.dtype, DTYPES), ("output", self.output, OUTPUTS)):
+        if self.deepstream and "probabilities" not in self.outputs:
+            raise InputError("DeepStream has no parser for this task's output. Leave out --deepstream.")
+        self.output = self.output.lower() or ("probabilities" if self.deepstream else self.outputs[0])
+        for option, value, known in (("dtype", self.dtype, DTYPES), ("output", self.output, self.outputs)):
             if value not in known:
                 raise InputError(f"--{option} of an ONNX file is one of {', '.join(known)}, not {value}.")
         least = INT8_OPSET if self.dtype == "int8" else OPSETS[0]

@@ -64,4 +64,4 @@ class BestModel:
     def _rank(self, metrics: Metrics) -> tuple[float, ...]:
         """Higher is better. The loss breaks ties, which are common on a small set."""
         name = self._task.spec.train.metric
-        return metrics[name] * (1 if self._task.maximize[name] else -1), -metrics.get("loss", 0)
+        return self._task.merit(name, metrics[name]), -metrics.get("loss", 0)

@@ -37,6 +37,8 @@ class Progress:
     step: int = 0
     samples: int = 0
     step_seconds: float = 0.0
+    data_seconds: float = 0.0  # of those, spent waiting for samples
+    validation_seconds: float = 0.0
     seconds: float = 0.0  # with validation and saving
     checkpoint_seconds: float = 0.0  # that training waited for saves
     peak_memory_bytes: int = 0

@@ -42,14 +42,14 @@ class Fitted:
         self, learner: Learner, feed: Feed, planner: Planner, layout: Layout, report: Reporter
     ) -> None:
         self.learner, self.layout = learner, layout
-        self._feed, self._planner, self._report, self._network = feed, planner, report, learner.network
+        self.feed, self._planner, self._report, self._network = feed, planner, report, learner.network
 
     def probe(self) -> None:
         hardware, estimator = self._planner.hardware, self._planner.estimator
         share = 1 if estimator.footprint.unknown else estimator.memory(self.layout).device / hardware.memory
 
         def largest_step() -> None:
-            batch = largest_pass(self._feed.samples, self._feed.plan, self.layout.micro_batch)
+            batch = largest_pass(self.feed.samples, self.feed.plan, self.layout.micro_batch)
             if all(self._network.team.gather(batch.samples)):
                 self.learner.probe(batch, accumulates=estimator.passes(self.layout) > 1)
 
@@ -58,7 +58,7 @@ class Fitted:
 
     def step(self, step: Step) -> Update:
         return self.retried(
-            lambda: self.learner.step(step, self._feed.passes(step.number, self.layout.micro_batch)),
+            lambda: self.learner.step(step, self.feed.passes(step.number, self.layout.micro_batch)),
             f"in step {step.number}",
         )
 

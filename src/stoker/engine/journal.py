@@ -27,13 +27,14 @@ class Journal:
         self._pace = Pace(plan, samples)
         self._origin = time.monotonic() - progress.seconds
 
-    def add_step(self, update: Update, seconds: float) -> None:
+    def add_step(self, update: Update, seconds: float, waited: float) -> None:
         progress, pace = self._progress, self._pace
         for fault in update.faults:
             self.skip(fault)
         step = progress.step = progress.step + 1
         progress.samples += update.samples
         progress.step_seconds += seconds
+        progress.data_seconds += waited
         progress.skipped_steps += not update.applied
         progress.skipped_in_a_row = 0 if update.applied else progress.skipped_in_a_row + 1
         pace.add_step(step, seconds, update.samples)
@@ -45,6 +46,7 @@ class Journal:
 
     def add_validation(self, seconds: float) -> None:
         self._pace.validation_seconds = seconds
+        self._progress.validation_seconds += seconds
         self._progress.validated.append((self._progress.step, time.monotonic() - self._origin))
 
     def report_scores(self, metrics: Metrics, is_best: bool) -> None:
@@ -68,6 +70,9 @@ class Journal:
             "steps": progress.step,
             "best": best and numbers(best),
             "seconds": progress.seconds,
+            "step_seconds": progress.step_seconds,
+            "data_seconds": progress.data_seconds,
+            "validation_seconds": progress.validation_seconds,
             "checkpoint_seconds": progress.checkpoint_seconds,
             "samples_per_second": progress.samples / progress.step_seconds if progress.step else None,
             "peak_memory_bytes": self._peak_memory(),
@@ -82,7 +87,7 @@ class Journal:
         if name in progress.untuned and name in best:
             before, after = progress.untuned[name], best[name]
             change = f"{name} went from {wording.metric(name, before)} to {wording.metric(name, after)}"
-            if after > before if task.maximize[name] else after < before:
+            if task.merit(name, after) > task.merit(name, before):
                 self._report.note(f"With tuning, {change}.")
             else:
                 self._report.warn(f"The untuned model is no worse: {change}. Check the data and train.lr.")

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -104,6 +105,7 @@ class Feed:
         self._share, self._workers, self._device = share, workers, device
         self._loader: Generator[list[Batch], None, None] | None = None
         self._next = 0
+        self.waited = 0.0  # for the latest step
 
     def start(self, step: int) -> None:
         self.close()
@@ -116,7 +118,10 @@ class Feed:
             self.start(step)
         assert self._loader
         self._next += 1
-        return next(self._loader)
+        began = time.monotonic()
+        passes = next(self._loader)
+        self.waited = time.monotonic() - began
+        return passes
 
     def close(self) -> None:
         if self._loader:

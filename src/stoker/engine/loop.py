@@ -87,7 +87,7 @@ class Loop:
                 self._checkpoint(goes_on=False)  # so that the new start does only this step again
             raise
         self.heap.after_step()
-        self.journal.add_step(update, time.monotonic() - began)
+        self.journal.add_step(update, time.monotonic() - began, self.fitted.feed.waited)
 
     def _agree(self) -> tuple[int, bool]:
         """Signals reach the processes at different moments, and their clocks differ."""

@@ -8,13 +8,12 @@ from typing import Any
 import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
-from safetensors.torch import load_file
 from timm.models import group_parameters, resolve_model_input_args
 from torch import nn
 
 from stoker.errors import InputError, suggest
 from stoker.files import whole_folder
-from stoker.nn.widths import WEIGHTS, narrow, pruned_shapes
+from stoker.nn.widths import load_weights
 
 # Each is a timm architecture with arguments, so that timm loads the trained model by itself.
 BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
@@ -34,6 +33,16 @@ def explained(name: str, action: str, fix: str) -> Iterator[None]:
     except Exception as error:  # timm, the Hub's client and each model raise their own
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise InputError(f"Model {name} {action}: {cause}. {fix}.") from None
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Building a model draws its first weights, which must not disturb a run's own randomness."""
+    with (
+        explained(str(folder), "cannot be loaded", "Restore the folder from a copy"),
+        torch.random.fork_rng([]),
+    ):
+        yield
 
 
 class Backbone:
@@ -57,6 +66,11 @@ class Backbone:
             fix = "Check your network, `hf auth login` and model.args, or set model.pretrained=false"
         with explained(self.name, "cannot be built", fix):
             return timm.create_model(**(self.arguments | options), pretrained=pretrained)
+
+    def definition(self) -> tuple[str, dict[str, Any]]:
+        """timm's name and arguments, which name no file and no repository."""
+        args = {key: value for key, value in self.arguments.items() if key != "pretrained_cfg"}
+        return args.pop("model_name"), args
 
     def revision(self) -> str | None:
         """The Hub commit that `build` took the weights from, which names their folder in the Hub's cache."""
@@ -123,6 +137,24 @@ def layers_by_depth(model: Any, head: list[str]) -> list[list[str]]:
     return [*(names for names in groups if names), head]
 
 
+def layers_by_stage(model: nn.Module, prefix: str, ends: list[str] | None = None) -> list[list[str]]:
+    """The stages of the body at `prefix`, each of which ends in a map that it hands on; then all the rest."""
+    body: Any = model.get_submodule(prefix)
+    ends = ends or [entry["module"] for entry in getattr(body, "feature_info", [])]
+    ends = [f"{end}.".replace(".", "_") for end in ends]  # timm flattens some lists into names like these
+    stages: list[list[str]] = [[]]
+    within = None
+    for name, module in body.named_modules():
+        flat = f"{name}.".replace(".", "_")
+        if within and not flat.startswith(within):
+            stages, within = [*stages, []], None
+        within = within or (flat if flat in ends else None)
+        path = f"{prefix}.{name}".rstrip(".")
+        stages[-1] += [own for own, _ in module.named_parameters(path, recurse=False)]
+    inside = {name for names in stages for name in names}
+    return [*filter(None, stages), [name for name, _ in model.named_parameters() if name not in inside]]
+
+
 def freeze(model: nn.Module, layers: list[list[str]]) -> None:
     for names in layers:
         for name in names:
@@ -131,11 +163,7 @@ def freeze(model: nn.Module, layers: list[list[str]]) -> None:
 
 def load_folder(folder: Path, **options: Any) -> nn.Module:
     """A model in timm's format. Only safetensors are read, whatever else the folder holds."""
-    with (
-        explained(str(folder), "cannot be loaded", "Restore the folder from a copy"),
-        torch.random.fork_rng([]),
-    ):
+    with loading(folder):
         model = timm.create_model(f"local-dir:{folder}", pretrained=False, **options)
-        narrow(model, pruned_shapes(folder))
-        model.load_state_dict(load_file(folder / WEIGHTS))
+        load_weights(model, folder)
     return model

@@ -97,7 +97,7 @@ def _narrow(
     """Takes one step at a time: that which costs least for what it saves."""
 
     def next_width(group: Group) -> int:
-        step = 1 if group.holds_heads else multiple
+        step = 1 if group.holds_bundles else multiple
         return (ledger.widths[group] - 1) // step * step
 
     def price(group: Group) -> float:

@@ -1,5 +1,6 @@
 """Finds the channels and heads of a network that can be removed, and what goes with each."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,8 +14,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch_pruning.ops import OPTYPE
 
 # Layers that mix their channels, or that lay them out in a way that the graph cannot follow.
-RIGID = (OPTYPE.LN, OPTYPE.GN, OPTYPE.PARAMETER, OPTYPE.SPLIT, OPTYPE.UNBIND, OPTYPE.MHA)
-LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+RIGID = (OPTYPE.LN, OPTYPE.PARAMETER, OPTYPE.SPLIT, OPTYPE.UNBIND, OPTYPE.MHA)
+CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
+LAYERS = (*CONVOLUTIONS, nn.Linear)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether its weight's second axis holds the outputs."""
+    return isinstance(layer, nn.ConvTranspose2d) and layer.groups == 1
 
 
 class Member(NamedTuple):
@@ -27,7 +34,7 @@ class Member(NamedTuple):
 
     @property
     def axis(self) -> int:
-        return int(self.is_output == isinstance(self.layer, nn.ConvTranspose2d))
+        return int(self.is_output == is_transposed(self.layer))
 
     def per_unit(self, values: Tensor, width: int) -> Tensor:
         """Adds up a value that each of the layer's outputs or inputs has."""
@@ -43,7 +50,7 @@ class Group:
 
     width: int
     members: list[Member]
-    holds_heads: bool = False
+    holds_bundles: bool = False  # heads, or the groups of a norm
 
     @property
     def writers(self) -> list[Member]:
@@ -79,11 +86,11 @@ def _group(graph: Any, items: Any) -> Group | None:
             return None
         if not isinstance(layer, nn.Module) or not list(layer.parameters(recurse=False)):
             continue
-        is_depthwise = isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels == len(
-            layer.weight
+        is_depthwise = (
+            isinstance(layer, CONVOLUTIONS) and 1 < layer.groups == layer.in_channels == layer.out_channels
         )
         is_known = isinstance(layer, LAYERS) and getattr(layer, "groups", 1) == 1
-        if not (is_known or is_depthwise or isinstance(layer, _BatchNorm)):
+        if not (is_known or is_depthwise or isinstance(layer, _BatchNorm) or type(layer) is nn.GroupNorm):
             return None
         is_output = not is_known or graph.is_out_channel_pruning_fn(item.dep.handler)
         member = Member(layer, is_output, torch.tensor(item.idxs), torch.tensor(item.root_idxs))
@@ -94,7 +101,19 @@ def _group(graph: Any, items: Any) -> Group | None:
             return None
         members.append(member)
     group = Group(len(items[0].idxs), members)
-    return group if group.readers else None
+    return _in_whole_bundles(group) if group.readers else None
+
+
+def _in_whole_bundles(group: Group) -> Group | None:
+    """A norm's group goes whole or not at all, so that the others keep their statistics."""
+    norms = [member for member in group.members if isinstance(member.layer, nn.GroupNorm)]
+    size = math.lcm(*(norm.layer.num_channels // norm.layer.num_groups for norm in norms))
+    if size == 1:
+        return group
+    if group.width % size or not all(norm.places.equal(norm.units) for norm in norms):
+        return None
+    members = [member._replace(units=member.units // size) for member in group.members]
+    return Group(group.width // size, members, holds_bundles=True)
 
 
 def _head_groups(module: nn.Module) -> Iterator[Group]:
@@ -106,4 +125,4 @@ def _head_groups(module: nn.Module) -> Iterator[Group]:
             Member(module.qkv, True, places, heads),
             Member(module.proj, False, places[mixed], heads[mixed]),
         ]
-        yield Group(module.num_heads, members, holds_heads=True)
+        yield Group(module.num_heads, members, holds_bundles=True)

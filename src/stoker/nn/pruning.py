@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from stoker.errors import InputError
 from stoker.nn import refitting
 from stoker.nn.budget import Widths, widths_for_ratio
-from stoker.nn.channels import LAYERS, Group, find_groups
+from stoker.nn.channels import LAYERS, Group, find_groups, is_transposed
 from stoker.nn.ranking import rank
+from stoker.nn.surprise import Surprise, class_surprise
 from stoker.nn.widths import restate_widths
 from stoker.spec_vision import Prune
 
@@ -33,6 +34,7 @@ def prune(
     aim: Prune,
     chosen: Sequence[int] = (),
     refit: bool = True,
+    surprise: Surprise = class_surprise,
 ) -> Pruned:
     """`images` are normalised training samples, on which each channel's effect is measured.
 
@@ -54,7 +56,10 @@ def prune(
 
     refitting.watch(model, images, [layer for layer in model.modules() if isinstance(layer, LAYERS)], note)
     if aim.ratio:
-        scores, parameters = rank(model, images, groups), sum(weight.numel() for weight in model.parameters())
+        scores, parameters = (
+            rank(model, images, groups, surprise),
+            sum(weight.numel() for weight in model.parameters()),
+        )
         widths = widths_for_ratio(scores, parameters, operations, aim.ratio, aim.multiple)
     else:
         scores = {group: _filter_norms(group) for group in groups if not _is_transposed(group)}
@@ -80,7 +85,7 @@ def prune(
 
 def _cut(kept: Kept) -> None:
     for layer, masks in kept.items():
-        outputs = masks.get(int(isinstance(layer, nn.ConvTranspose2d)))
+        outputs = masks.get(int(is_transposed(layer)))
         for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
             part = tensor.detach()
             if part.ndim == 1 and outputs is not None:
@@ -91,7 +96,7 @@ def _cut(kept: Kept) -> None:
 
 
 def _is_transposed(group: Group) -> bool:
-    return any(isinstance(member.layer, nn.ConvTranspose2d) for member in group.writers)
+    return any(is_transposed(member.layer) for member in group.writers)
 
 
 def _filter_norms(group: Group) -> Tensor:
@@ -103,7 +108,7 @@ def _filter_norms(group: Group) -> Tensor:
 def _widths_for_threshold(scores: dict[Group, Tensor], threshold: float, multiple: int) -> Widths:
     widths, lowest = {}, math.inf
     for group, values in scores.items():
-        step = 1 if group.holds_heads else multiple
+        step = 1 if group.holds_bundles else multiple
         widths[group] = min(group.width, math.ceil(max(1, int((values > threshold).sum())) / step) * step)
         if narrower := (group.width - 1) // step * step:
             lowest = min(lowest, float(values.sort(descending=True).values[narrower]))

@@ -5,26 +5,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from stoker.nn.channels import Group, Member
 from stoker.nn.refitting import sampled
+from stoker.nn.surprise import Surprise
 
 PIXELS_AT_A_TIME = 1 << 18
 ROUNDS = 16
 RIDGE = 0.01
 
 
-def rank(model: nn.Module, images: Tensor, groups: list[Group]) -> dict[Group, Tensor]:
+def rank(model: nn.Module, images: Tensor, groups: list[Group], surprise: Surprise) -> dict[Group, Tensor]:
     """Each unit's cost, on a scale that all groups share. Units go in the order of their costs."""
     moments, sensitivities = _observe(
-        model, images, {member.layer for group in groups for member in group.readers}
+        model, images, {member.layer for group in groups for member in group.readers}, surprise
     )
     return {group: _costs(group, moments, sensitivities) for group in groups}
 
 
 def _observe(
-    model: nn.Module, images: Tensor, layers: set[Any]
+    model: nn.Module, images: Tensor, layers: set[Any], surprise: Surprise
 ) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
     """Of each layer's inputs: their mean products, and the squared gradients of the network's own guesses."""
     sums: dict[Any, Any] = defaultdict(float)
@@ -41,9 +41,7 @@ def _observe(
     generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():
         for part in parts:
-            logits = model(part.clone().requires_grad_())
-            noise = torch.empty(logits.shape).exponential_(generator=generator).log_()
-            loss = cross_entropy(logits, (logits.detach() - noise).max(1).indices, reduction="sum")
+            loss = surprise(model(part.clone().requires_grad_()), generator)
             gradients = torch.autograd.grad(loss, [values for _, values in taps], materialize_grads=True)
             for (layer, _), gradient in zip(taps, gradients, strict=True):
                 rows = sampled(layer, gradient)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from timm.layers import Attention
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -25,6 +25,11 @@ def save_weights(weights: Mapping[str, Tensor], folder: Path, is_pruned: bool) -
     save_file(widened, folder / WEIGHTS, {"pruned": "true"} if is_pruned else None)
 
 
+def load_weights(model: nn.Module, folder: Path) -> None:
+    narrow(model, pruned_shapes(folder))
+    model.load_state_dict(load_file(folder / WEIGHTS))
+
+
 def pruned_shapes(folder: Path) -> Shapes:
     """Empty unless the folder holds a pruned model."""
     if not (folder / WEIGHTS).is_file():
@@ -40,7 +45,7 @@ def pruned_shapes(folder: Path) -> Shapes:
 def narrow(model: nn.Module, shapes: Shapes, keeping_rows: Collection[str] = ()) -> None:
     """The tensors in `keeping_rows` keep their outputs, as a head for other classes must."""
     for prefix, module in model.named_modules():
-        if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear | _BatchNorm):
+        if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear | nn.GroupNorm | _BatchNorm):
             continue
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             shape = list(shapes.get(f"{prefix}.{name}", tensor.shape))
@@ -57,13 +62,14 @@ def restate_widths(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.out_features, module.in_features = module.weight.shape
-        elif isinstance(module, nn.ConvTranspose2d) and module.groups == 1:
-            module.in_channels, module.out_channels = module.weight.shape[:2]
-        elif isinstance(module, nn.Conv2d):
+        elif isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             if 1 < module.groups == module.out_channels == module.in_channels:
                 module.groups = len(module.weight)
-            module.out_channels = len(module.weight)
-            module.in_channels = module.weight.shape[1] * module.groups
+            sides = len(module.weight), module.weight.shape[1] * module.groups
+            module.out_channels, module.in_channels = reversed(sides) if module.transposed else sides
+        elif isinstance(module, nn.GroupNorm) and module.affine:
+            module.num_groups = len(module.weight) * module.num_groups // module.num_channels
+            module.num_channels = len(module.weight)
         elif isinstance(module, _BatchNorm) and module.running_mean is not None:
             module.num_features = len(module.running_mean)
         elif type(module) is Attention:

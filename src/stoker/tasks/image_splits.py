@@ -1,14 +1,22 @@
 """Splits of decoded images: where a sample lies, which ones are held out, and which occur twice."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from stoker.media.encoded import BadFile, Encoded
+from stoker.media.images import decode_sized
 from stoker.media.store import DecodedStore
 from stoker.seeding import Stream, generator
-from stoker.tasks.protocol import Samples
+from stoker.spec import Spec
+from stoker.tasks.protocol import Samples, Step
+from stoker.tasks.vision import size_at
+
+SIZES_SAMPLED = 15
 
 
 @dataclass
@@ -27,6 +35,8 @@ PartType = TypeVar("PartType", bound=ImagePart)
 
 
 class StoredImages(Samples, Generic[PartType]):
+    sizes: Sequence[tuple[int, int]] = ((1, 1),)  # of the input, over the run
+
     def __init__(self, parts: Sequence[PartType]) -> None:
         self.parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
@@ -46,6 +56,9 @@ class StoredImages(Samples, Generic[PartType]):
             part.images.mapped_bytes * len(part) // max(1, len(part.images.rows)) for part in self.parts
         )
 
+    def cost(self, step: Step) -> float:
+        return float(np.prod(size_at(self.sizes, step)) / np.prod(self.sizes[-1]))
+
     def name(self, index: int) -> str:
         part, position = self.locate(index)
         return part.images.files.name(part.images.rows[position])
@@ -53,6 +66,29 @@ class StoredImages(Samples, Generic[PartType]):
     def locate(self, index: int) -> tuple[PartType, int]:
         number = int(np.searchsorted(self._starts, index, side="right")) - 1
         return self.parts[number], int(self.parts[number].positions[index - self._starts[number]])
+
+
+def typical_size(sources: Sequence[Encoded]) -> tuple[int, int] | None:
+    """The median height and width of a few of the images."""
+    sizes = []
+    for images in sources:
+        for row in np.unique(np.linspace(0, len(images) - 1, min(len(images), SIZES_SAMPLED)).astype(int)):
+            with suppress(BadFile):
+                sizes.append(decode_sized(images.read(row), lambda _: 1)[1])
+    return tuple(np.median(sizes, 0).astype(int).tolist()) if sizes else None
+
+
+def by_source(rows: np.ndarray, lengths: Sequence[int]) -> list[np.ndarray]:
+    """Rows of the joined sources, as sorted rows of each."""
+    rows, starts = np.sort(rows), np.cumsum([0, *lengths])
+    return [rows[(start <= rows) & (rows < end)] - start for start, end in pairwise(starts)]
+
+
+def limited_rows(lengths: Sequence[int], spec: Spec) -> list[np.ndarray]:
+    """The rows of each source that `data.limit` leaves."""
+    return by_source(
+        generator(spec.train.seed, Stream.LIMIT).permutation(sum(lengths))[: spec.data.limit], lengths
+    )
 
 
 def leaks(train: StoredImages[Any], splits: Mapping[str, Samples]) -> list[str]:

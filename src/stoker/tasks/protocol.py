@@ -170,8 +170,7 @@ class Predictor(ABC):
 
 
 class Task(ABC):
-    # The metrics that can pick the best model, and whether more is better.
-    maximize: ClassVar[dict[str, bool]]
+    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)  # of the other metrics, more is
     scores_untuned: ClassVar[bool] = False  # whether the model is validated before its first step
 
     def __init__(self, spec: Spec, earlier: Earlier | None = None) -> None:
@@ -220,6 +219,10 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, totals: dict[str, Any]) -> Metrics: ...
 
+    def merit(self, metric: str, value: float) -> float:
+        """Higher is better."""
+        return -value if metric in self.lower_is_better else value
+
     def illustrate(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, str]]:
         """The `input`, `expected` and `output` of each sample of a showcase. All processes run it alike."""
         return []
@@ -241,11 +244,6 @@ class Task(ABC):
     def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
         """Writes a format of the task's own, and says how it compared in its `runtime`."""
         raise NotImplementedError
-
-    @staticmethod
-    @abstractmethod
-    def score(truth: Path, predicted: Path, keys: dict[str, Any], /) -> Metrics:
-        """`keys` are among the spec's `score_keys`."""
 
     @staticmethod
     @abstractmethod

@@ -1,7 +1,9 @@
 """The tasks by name. A task's spec loads without torch, so a misspelt key is told at once."""
 
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from stoker.errors import InputError, import_extra, suggest
 
@@ -9,24 +11,24 @@ if TYPE_CHECKING:
     from stoker.spec import Spec
     from stoker.tasks.protocol import Task
 
-TASKS = {
-    "classify": ("stoker.tasks.classify.spec:ClassifySpec", "stoker.tasks.classify.task:Classify"),
-    "segment": ("stoker.tasks.segment.spec:SegmentSpec", "stoker.tasks.segment.task:Segment"),
-    "chat": ("stoker.tasks.chat.spec:ChatSpec", "stoker.tasks.chat.task:Chat"),
-    "transcribe": ("stoker.tasks.transcribe.spec:TranscribeSpec", "stoker.tasks.transcribe.task:Transcribe"),
-}
+# Each is a package with the modules `spec`, `task` and `scoring`, and has an extra of its name.
+TASKS = ("classify", "segment", "detect3d", "chat", "transcribe")
 
 
 def spec_type(name: str) -> "type[Spec]":
-    return resolve_name(_entry(name)[0])
+    return getattr(import_module(f"{_package(name)}.spec"), f"{name.capitalize()}Spec")
 
 
 def task_type(name: str) -> "type[Task]":
-    module, _, attribute = _entry(name)[1].partition(":")
-    return getattr(import_extra(module, name), attribute)
+    return getattr(import_extra(f"{_package(name)}.task", name), name.capitalize())
 
 
-def _entry(name: str) -> tuple[str, str]:
+def scorer(name: str) -> Callable[[Path, Path, dict[str, Any]], dict[str, Any]]:
+    """Takes the truth, the predictions and the spec's `score_keys`."""
+    return import_extra(f"{_package(name)}.scoring", name).score
+
+
+def _package(name: str) -> str:
     if name not in TASKS:
         raise InputError(f"There is no task {name}. The tasks are: {', '.join(TASKS)}.{suggest(name, TASKS)}")
-    return TASKS[name]
+    return f"stoker.tasks.{name}"

@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from stoker.errors import InputError, import_extra, suggest
 from stoker.files import checksum, whole_folder
 from stoker.hardware import Device
+from stoker.nn.backbones import Backbone
 from stoker.nn.pixels import normalize
+from stoker.nn.surprise import class_surprise
 from stoker.nn.widths import WEIGHTS, Shapes, narrow, pruned_shapes
 from stoker.spec_vision import VisionSpec, VisionTrain
 from stoker.tasks.protocol import Data, Step, Task
@@ -24,13 +26,21 @@ from stoker.tasks.protocol import Data, Step, Task
 IMAGES_FOR_PRUNING, PIXELS_FOR_PRUNING = 32, 1 << 21
 
 
+class Boxes(NamedTuple):
+    """An output that is a list of boxes for each image."""
+
+    columns: Sequence[str]
+    paired: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # makes actual and expected ones comparable
+
+
 class Interface(NamedTuple):
-    """What another runtime must know of a network whose scores have the classes on their second axis."""
+    """What another runtime must know. Without `boxes`, the output has the classes on its second axis."""
 
     labels: list[str]
     preprocessing: dict[str, Any]
     # Where that is more than stretching a whole frame to the input's size: what else it takes.
     framing: str | None
+    boxes: Boxes | None = None
 
 
 class Reader(Protocol):
@@ -91,10 +101,44 @@ class VisionTask(Task):
         """The loss term that draws a pruned network to its original, summed over the images."""
         if not (self._teacher and self.spec.model.prune):
             return {}
+        return {"teacher": self.spec.model.prune.distill * self.teacher_gap(self._teacher, logits, inputs)}
+
+    def teacher_gap(self, teacher: nn.Module, logits: Tensor, inputs: Tensor) -> Tensor:
         with torch.no_grad():
-            wanted = self._teacher(inputs).movedim(1, -1).float().log_softmax(-1)
+            wanted = teacher(inputs).movedim(1, -1).float().log_softmax(-1)
         gaps = wanted.exp() * (wanted - logits.movedim(1, -1).float().log_softmax(-1))
-        return {"teacher": gaps.sum() * (self.spec.model.prune.distill / logits[0, 0].numel())}
+        return gaps.sum() / logits[0, 0].numel()
+
+    def surprise(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+        return class_surprise(outputs, generator)
+
+    def suits(self, outputs: Tensor) -> bool:
+        """Whether the network that this run starts from, and that gave these, has this run's classes."""
+        return outputs.shape[1] == len(self.interface().labels)
+
+    def deployed(self, model: nn.Module) -> nn.Module:
+        """What is exported and timed. It takes `inputs`, in their order."""
+        return model
+
+    def inputs(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From a batch, or from `images` alone."""
+        return {"images": normalize(tensors["images"], self.spec.data)}
+
+    def take_from(self, has_weights: bool, colours: Mapping[str, Any]) -> None:
+        """Fills in the keys that follow from the model that the run starts with."""
+        model = self.spec.model
+        model.fill(pretrained=has_weights)
+        if model.pretrained and not has_weights:
+            raise InputError(f"Model {model.name} has no pretrained weights. Set model.pretrained=false.")
+        self.spec.data.fill(mean=tuple(colours["mean"]), std=tuple(colours["std"]))
+
+    def on_backbone(self, build: Callable[[dict[str, Any]], nn.Module], backbone: Backbone) -> nn.Module:
+        """`build` takes timm's description of where the weights are."""
+        model = build(
+            backbone.pinned_to(self.revision)["pretrained_cfg"] if self.revision else backbone.config
+        )
+        self.revision = self.revision or backbone.revision()
+        return model
 
     def start_folder(self) -> Path | None:
         """The model's folder, if `model.name` is one or a run."""
@@ -147,7 +191,7 @@ class VisionTask(Task):
         images = normalize(samples.batch(units, last).tensors["images"], self.spec.data)
         try:
             with torch.no_grad():
-                fits = model(images[:1]).shape[1] == len(self.interface().labels)
+                fits = self.suits(model(images[:1]))
         except (AssertionError, RuntimeError):
             fits = False
         if not fits:
@@ -158,7 +202,7 @@ class VisionTask(Task):
         before = self.count_parameters(model)["parameters"]
         chosen = json.loads(self.earlier.digests.get("widths", "[]"))
         pruned = import_extra("stoker.nn.pruning", "prune").prune(
-            model, images, self.head(model), aim, chosen
+            model, images, self.head(model), aim, chosen, surprise=self.surprise
         )
         data.digests["widths"] = json.dumps(pruned.widths)
         self._pruned, left = model.state_dict(), self.count_parameters(model)["parameters"]

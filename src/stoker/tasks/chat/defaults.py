@@ -3,6 +3,7 @@
 import math
 
 from stoker.errors import InputError
+from stoker.spec import rounded
 from stoker.tasks.chat.spec import ChatSpec
 
 USUAL_LENGTH = 4096
@@ -29,4 +30,4 @@ def fill_optimization(spec: ChatSpec, width: int, samples: int) -> None:
     # The usual rates of a 7B model. Narrower ones bear larger steps.
     lr = 3e-4 if not pretrained else 2e-4 if spec.model.lora else 2e-5
     lr *= math.sqrt(REFERENCE_WIDTH / max(LEAST_WIDTH, width) * batch_size / REFERENCE_BATCH)
-    train.fill(lr=float(f"{lr * (100 if train.optimizer == 'sgd' else 1):.2g}"))
+    train.fill(lr=rounded(lr * (100 if train.optimizer == "sgd" else 1)))

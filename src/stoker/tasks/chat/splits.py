@@ -12,7 +12,7 @@ from stoker.errors import DataError
 from stoker.media.cache import Cache
 from stoker.media.records import Records
 from stoker.seeding import Stream, generator
-from stoker.spec import Source
+from stoker.spec import Source, rounded
 from stoker.tasks.chat.labels import Labeller
 from stoker.tasks.chat.rows import Conversation, format_of
 from stoker.tasks.chat.samples import ChatSamples, Part
@@ -187,7 +187,7 @@ class SplitReader:
             raise DataError(
                 spec.data.train[0], "too few prompts to hold any out", "Add more, or set data.val=none"
             )
-        spec.data.fill(holdout=min(USUAL_HOLDOUT, float(f"{MOST_HELD_OUT / len(groups):.2g}")))
+        spec.data.fill(holdout=min(USUAL_HOLDOUT, rounded(MOST_HELD_OUT / len(groups))))
         count = min(max(1, round((spec.data.holdout or 0) * len(groups))), len(groups) - 1)
         held = np.isin(
             whole.index["group"], generator(spec.train.seed, Stream.HOLDOUT).permutation(groups)[:count]

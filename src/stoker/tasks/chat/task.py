@@ -3,7 +3,7 @@
 from datetime import date, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stoker.errors import import_extra
 from stoker.hardware import Device
 from stoker.nn import assembly
-from stoker.tasks.chat import defaults, demo, metrics, scoring, vocabulary
+from stoker.tasks.chat import defaults, demo, metrics, vocabulary
 from stoker.tasks.chat.blueprint import ChatBlueprint, text_blocks
 from stoker.tasks.chat.fast import is_fast
 from stoker.tasks.chat.paths import path_for
@@ -27,14 +27,8 @@ MOST_SHOWN_TOKENS, SPARE_SHOWN_TOKENS = 40, 8
 
 class Chat(Task):
     spec: ChatSpec
-    maximize: ClassVar[dict[str, bool]] = {
-        "loss": False,
-        "perplexity": False,
-        "token_accuracy": True,
-        "exact_match": True,
-    }
+    lower_is_better = ("loss", "perplexity")
     scores_untuned = True
-    score = staticmethod(scoring.score)
     write_demo = staticmethod(demo.write_demo)
 
     @cached_property

@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from stoker.errors import InputError
 from stoker.nn.augment import progressive_sizes
 from stoker.nn.backbones import Backbone
+from stoker.spec import rounded
 from stoker.tasks.classify.spec import ClassifySpec, ClassifyTrain
 
 SHORT_EPOCHS, SHORT_STEPS = 5, 200  # a run below either is short
@@ -81,4 +82,4 @@ def fill_optimization(spec: ClassifySpec, skeleton: Any, samples: int) -> None:
         lr = (2e-4 if pretrained else 1e-3) * math.sqrt(192 / max(192, skeleton.num_features))
     # Adam adds its decay to the gradient, where AdamW's value would swamp it.
     decay = 0.0 if train.optimizer == "adam" else 0.05
-    train.fill(lr=float(f"{lr * math.sqrt(batch_size / 32):.2g}"), weight_decay=decay)
+    train.fill(lr=rounded(lr * math.sqrt(batch_size / 32)), weight_decay=decay)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 from stoker.hardware import Device
@@ -19,13 +18,14 @@ TOP = 5
 
 class ClassPredictor(ImagePredictor):
     def __init__(self, model: nn.Module, data: ClassifyData, device: Device, batch_size: int) -> None:
+        super().__init__(batch_size)
         assert data.classes and data.image_size
         self._model, self.classes = model.eval(), data.classes
-        self._data, self._device, self.batch_size = data, device, batch_size
+        self._data, self._device = data, device
         self._crop = CenterCrop(data.image_size, data.val_crop)
 
-    def fit(self, image: Image.Image) -> np.ndarray:
-        return self._crop.fit(image)
+    def load(self, item: Any) -> np.ndarray:
+        return self._crop.fit(self.read(item))
 
     def answer(self, images: list[np.ndarray], inputs: list[str | int]) -> list[dict[str, Any]]:
         batch = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).to(self._device.place)

@@ -62,10 +62,7 @@ class TrainingImages(LabelledImages):
         class_weights: np.ndarray,
     ) -> None:
         super().__init__(parts)
-        self._train, self._sizes, self._class_weights = train, sizes, class_weights
-
-    def cost(self, step: Step) -> float:
-        return float(np.prod(size_at(self._sizes, step)) / np.prod(self._sizes[-1]))
+        self._train, self.sizes, self._class_weights = train, sizes, class_weights
 
     def units(self, indices: np.ndarray, step: Step | None) -> list[Unit]:
         if not (self._train.mixup or self._train.cutmix):
@@ -76,7 +73,7 @@ class TrainingImages(LabelledImages):
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         assert step
-        train, size = self._train, size_at(self._sizes, step)
+        train, size = self._train, size_at(self.sizes, step)
         skipped: list[Fault] = []
         images: list[Tensor] = []
         partners: list[int] = []

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from stoker.tasks.classify.labels import UNKNOWN, class_ids, find_classes
 from stoker.tasks.classify.samples import LabelledImages, Part
 from stoker.tasks.classify.sources import Listing, list_source, table_columns
 from stoker.tasks.classify.spec import ClassifySpec
-from stoker.tasks.image_splits import choose_holdout, holdout_note, leaks, spread
+from stoker.tasks.image_splits import by_source, choose_holdout, holdout_note, leaks, spread
 from stoker.tasks.protocol import Data
 
 MAX_CACHED_ZOOM = 2  # smaller crops than a quarter of the picture are enlarged
@@ -107,9 +106,8 @@ class SplitReader:
         joined = np.concatenate(labels)
         rows = np.flatnonzero(joined != UNKNOWN)
         if limit := self._spec.data.limit:
-            rows = np.sort(rows[spread(joined[rows], generator(self._spec.train.seed, Stream.LIMIT))[:limit]])
-        starts = np.cumsum([0, *map(len, labels)])
-        return [rows[(start <= rows) & (rows < end)] - start for start, end in pairwise(starts)]
+            rows = rows[spread(joined[rows], generator(self._spec.train.seed, Stream.LIMIT))[:limit]]
+        return by_source(rows, list(map(len, labels)))
 
     def _hold_out(self, parts: list[Part]) -> list[Part]:
         whole, spec = LabelledImages(parts), self._spec

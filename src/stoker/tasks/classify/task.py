@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from timm.models._hub import save_config_for_hf
@@ -16,7 +16,7 @@ from stoker.nn.backbones import Backbone, freeze, layers_by_depth, load_folder
 from stoker.nn.kernels import tune_classifier
 from stoker.nn.pixels import normalize
 from stoker.nn.widths import save_weights
-from stoker.tasks.classify import defaults, demo, scoring
+from stoker.tasks.classify import defaults, demo
 from stoker.tasks.classify.metrics import class_metrics
 from stoker.tasks.classify.predictor import ClassPredictor
 from stoker.tasks.classify.samples import TrainingImages
@@ -28,10 +28,6 @@ from stoker.tasks.vision import Interface, VisionTask, class_weights
 
 class Classify(VisionTask):
     spec: ClassifySpec
-    maximize: ClassVar[dict[str, bool]] = {"loss": False} | dict.fromkeys(
-        ("accuracy", "top5_accuracy", "precision", "recall", "f1"), True
-    )
-    score = staticmethod(scoring.score)
     write_demo = staticmethod(demo.write_demo)
 
     _options: Mapping[str, Any] = {}  # what lets the model take each training size

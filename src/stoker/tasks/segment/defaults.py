@@ -3,6 +3,7 @@
 import math
 
 from stoker.errors import InputError
+from stoker.spec import rounded
 from stoker.spec_vision import MAX_SIDE
 from stoker.tasks.segment.framing import Size
 from stoker.tasks.segment.networks import STRIDE
@@ -70,15 +71,11 @@ def fill_optimization(spec: SegmentSpec, has_batch_norm: bool, samples: int, cro
     # With its early layers out of harm's way or a teacher at hand, a network bears bolder steps.
     is_bold = has_batch_norm and train.recipe == "fast" and bool(train.freeze_early or spec.model.prune)
     lr = 1e-4 if not has_batch_norm else 1e-3 if not is_bold else 1.5e-3 if spec.model.prune else 3e-3
-    train.fill(lr=_rounded(lr * math.sqrt(batch_size / REFERENCE_BATCH)))
+    train.fill(lr=rounded(lr * math.sqrt(batch_size / REFERENCE_BATCH)))
     train.fill(weight_decay=0.0 if train.optimizer == "adam" else 0.01)
     if is_bold:
         train.fill(schedule="linear", betas=(0.8, 0.95))
         if "lr_groups" not in train.model_fields_set:
             # A head of a few channels is slow to learn the rare classes, and pruning cuts the decoder most.
             factors = {"segmentation_head": 10} | ({"decoder": 3} if spec.model.prune else {})
-            train.lr_groups = {name: _rounded(factor * (train.lr or lr)) for name, factor in factors.items()}
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
+            train.lr_groups = {name: rounded(factor * (train.lr or lr)) for name, factor in factors.items()}

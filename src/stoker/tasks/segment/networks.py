@@ -9,14 +9,12 @@ from typing import Any
 
 import segmentation_models_pytorch as smp
 import timm
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from stoker.nn.backbones import Backbone, explained
-from stoker.nn.widths import WEIGHTS, narrow, pruned_shapes
-from stoker.spec_vision import typed_args
+from stoker.nn.backbones import Backbone, explained, layers_by_stage, loading
+from stoker.nn.widths import load_weights
+from stoker.spec_vision import stored_args
 from stoker.tasks.segment import tao_unet
 
 STRIDE = 32
@@ -36,21 +34,20 @@ class Architecture:
 
     @classmethod
     def on(cls, backbone: Backbone, decoder: str) -> "Architecture":
-        args = {key: value for key, value in backbone.arguments.items() if key != "pretrained_cfg"}
-        return cls(args.pop("model_name"), decoder, args)
+        name, args = backbone.definition()
+        return cls(name, decoder, args)
 
     @classmethod
     def read(cls, folder: Path) -> "Architecture | None":
         """None if the folder holds another kind of model."""
-        with explained(str(folder), "cannot be loaded", "Restore the folder from a copy"):
+        with loading(folder):
             config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
             if (kind := config.pop("_model_class", None)) in (None, tao_unet.NAME):
                 return kind and cls(kind, None, {})
             if not timm.is_model(encoder := config.pop("encoder_name").removeprefix(TIMM)):
                 raise ValueError(f"its encoder {encoder} is not one of timm's")
-            size = {"img_size": tuple(map(int, config.pop("img_size")))} if "img_size" in config else {}
             own = {key: value for key, value in config.items() if key not in ("classes", "encoder_weights")}
-            return cls(encoder, kind.lower(), typed_args(own) | size)
+            return cls(encoder, kind.lower(), stored_args(own))
 
     def write(self, folder: Path, classes: int) -> None:
         config: dict[str, Any] = {"_model_class": tao_unet.NAME}
@@ -97,34 +94,16 @@ def _padded(forward: Any, model: nn.Module, multiple: int, least: int, images: T
 
 def load(folder: Path) -> nn.Module:
     architecture = Architecture.read(folder)
-    with (
-        explained(str(folder), "cannot be loaded", "Restore the folder from a copy"),
-        torch.random.fork_rng([]),
-    ):
+    with loading(folder):
         if architecture is None:
             raise ValueError("it is no segmentation model")
         model = architecture.build(int(json.loads((folder / CONFIG).read_text(encoding="utf-8"))["classes"]))
-        narrow(model, pruned_shapes(folder))
-        model.load_state_dict(load_file(folder / WEIGHTS))
+        load_weights(model, folder)
     return model
 
 
 def layers(model: Any) -> list[list[str]]:
     """The encoder's stages, each of which ends in a map that the decoder is given; then all the rest."""
     if isinstance(model, tao_unet.TaoUnet):
-        prefix, body, ends = "encoder", model.encoder, [str(number) for number in range(len(model.encoder))]
-    else:
-        prefix, body = "encoder.model", model.encoder.model
-        ends = [entry["module"] for entry in body.feature_info] if hasattr(body, "feature_info") else []
-    ends = [f"{end}.".replace(".", "_") for end in ends]  # timm flattens some lists into names like these
-    stages: list[list[str]] = [[]]
-    within = None
-    for name, module in body.named_modules():
-        flat = f"{name}.".replace(".", "_")
-        if within and not flat.startswith(within):
-            stages, within = [*stages, []], None
-        within = within or (flat if flat in ends else None)
-        path = f"{prefix}.{name}".rstrip(".")
-        stages[-1] += [own for own, _ in module.named_parameters(path, recurse=False)]
-    inside = {name for names in stages for name in names}
-    return [*filter(None, stages), [name for name, _ in model.named_parameters() if name not in inside]]
+        return layers_by_stage(model, "encoder", [str(number) for number in range(len(model.encoder))])
+    return layers_by_stage(model, "encoder.model")

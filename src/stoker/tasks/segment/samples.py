@@ -97,20 +97,17 @@ class TrainingImages(MaskedImages):
         self, parts: Sequence[Part], spec: SegmentSpec, sizes: list[Size], weights: np.ndarray
     ) -> None:
         super().__init__(parts, spec.data)
-        self._spec, self._sizes, self._weights = spec, sizes, weights
+        self._spec, self.sizes, self._weights = spec, sizes, weights
 
     def crops_per_image(self) -> float:
         if not (self._data.scale and len(self)):
             return 1.0
         areas = np.concatenate([part.sizes[part.positions].prod(1) for part in self.parts])
-        return float(areas.mean() * self._data.scale**2 / np.prod(self._sizes[-1]))
-
-    def cost(self, step: Step) -> float:
-        return float(np.prod(size_at(self._sizes, step)) / np.prod(self._sizes[-1]))
+        return float(areas.mean() * self._data.scale**2 / np.prod(self.sizes[-1]))
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         assert step
-        size, full = size_at(self._sizes, step), self._sizes[-1]
+        size, full = size_at(self.sizes, step), self.sizes[-1]
         skipped: list[Fault] = []
         images, labels = [], []
         for sample in self._read(units, skipped):

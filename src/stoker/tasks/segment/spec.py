@@ -15,7 +15,7 @@ from pydantic import (
 
 from stoker.media.tables import text_lines
 from stoker.spec import SPLITS, Share, Spec, SpecPath, absolute_path
-from stoker.spec_vision import VisionData, VisionModel, VisionSpec, VisionTrain
+from stoker.spec_vision import VisionData, VisionModel, VisionSpec, VisionTrain, Zoom, listed
 
 MAX_CLASSES = 255
 MASK_KEYS = tuple(f"{split}_masks" for split in SPLITS)
@@ -37,10 +37,6 @@ def _value(text: str) -> str:
     return str(int(text)) if re.fullmatch(r"-?\d{1,9}", text) else text
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _only(items: list[Any]) -> Any:
     return items[0] if len(items) == 1 else items
 
@@ -54,13 +50,12 @@ def _names_in_file(value: Any) -> Any:
 # What a mask holds: ids, colours, or the labels of polygons.
 Values = Annotated[
     list[Annotated[str, AfterValidator(_value)]],
-    BeforeValidator(_listed),
+    BeforeValidator(listed),
     PlainSerializer(lambda values: _only([int(one) if one.isdecimal() else one for one in values])),
 ]
 Paths = Annotated[
-    list[SpecPath], BeforeValidator(_listed), PlainSerializer(lambda paths: _only(list(map(str, paths))))
+    list[SpecPath], BeforeValidator(listed), PlainSerializer(lambda paths: _only(list(map(str, paths))))
 ]
-Zoom = Annotated[float, Field(ge=0.25, le=4)]
 
 
 class SegmentData(VisionData):
@@ -97,7 +92,7 @@ class SegmentData(VisionData):
 
 class SegmentModel(VisionModel):
     decoder: DECODERS | None = None
-    freeze_blocks: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(_listed)] = Field(
+    freeze_blocks: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(listed)] = Field(
         default_factory=list
     )
 

@@ -1,10 +1,8 @@
 """Scans a spec's sources into splits, and says what is wrong with them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +11,8 @@ from stoker import wording
 from stoker.errors import DataError, Fault
 from stoker.media.cache import Cache
 from stoker.media.encoded import BadFile
-from stoker.media.images import decode_sized
 from stoker.media.store import DecodedStore
-from stoker.seeding import Stream, generator
-from stoker.tasks.image_splits import choose_holdout, holdout_note, leaks
+from stoker.tasks.image_splits import choose_holdout, holdout_note, leaks, limited_rows, typical_size
 from stoker.tasks.protocol import Data
 from stoker.tasks.segment.classes import IGNORED, ClassMap, UnknownValue, settle
 from stoker.tasks.segment.framing import Frame, Size
@@ -26,7 +22,6 @@ from stoker.tasks.segment.samples import MaskedImages, Part
 from stoker.tasks.segment.sources import Listing, list_source
 from stoker.tasks.segment.spec import SegmentSpec
 
-SIZES_SAMPLED = 15
 RARE_SHARE = 1e-5
 
 
@@ -53,14 +48,7 @@ class SplitReader:
         return ClassMap(self._spec.data)
 
     def typical_size(self) -> Size | None:
-        sizes = []
-        for images in (listing.images for listing in self._list("train")):
-            for row in np.unique(
-                np.linspace(0, len(images) - 1, min(len(images), SIZES_SAMPLED)).astype(int)
-            ):
-                with suppress(BadFile):
-                    sizes.append(decode_sized(images.read(row), lambda _: 1)[1])
-        return tuple(np.median(sizes, 0).astype(int).tolist()) if sizes else None
+        return typical_size([listing.images for listing in self._list("train")])
 
     def read_training(self) -> list[Part]:
         """Also settles the classes, and holds out validation samples if the spec names none."""
@@ -135,15 +123,9 @@ class SplitReader:
         return self._listings.setdefault(role, listings)
 
     def _scan_all(self, role: str, listings: Sequence[Listing], zoom: float | None) -> list[_Scan]:
-        starts = np.cumsum([0, *(len(listing.images) for listing in listings)])
-        rows = np.sort(
-            generator(self._spec.train.seed, Stream.LIMIT).permutation(starts[-1])[: self._spec.data.limit]
-        )
+        chosen = limited_rows([len(listing.images) for listing in listings], self._spec)
         return [
-            self._scan(
-                f"{role}.{number}", listings[number], rows[(start <= rows) & (rows < end)] - start, zoom
-            )
-            for number, (start, end) in enumerate(pairwise(starts))
+            self._scan(f"{role}.{number}", listings[number], rows, zoom) for number, rows in enumerate(chosen)
         ]
 
     def _scan(self, name: str, listing: Listing, rows: np.ndarray, zoom: float | None) -> _Scan:

@@ -3,7 +3,7 @@
 import json
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from stoker.nn.pixels import normalize
 from stoker.nn.together import highest
 from stoker.nn.widths import save_weights
 from stoker.tasks.protocol import Data, Metrics, Predictor
-from stoker.tasks.segment import defaults, demo, kernels, networks, scoring, tao_unet
+from stoker.tasks.segment import defaults, demo, kernels, networks, tao_unet
 from stoker.tasks.segment.classes import IGNORED, ClassMap
 from stoker.tasks.segment.framing import OVERLAP
 from stoker.tasks.segment.inference import calls_for, core_logits, likeliest
@@ -38,10 +38,6 @@ SMALL_FIFTHS = 3
 
 class Segment(VisionTask):
     spec: SegmentSpec
-    maximize: ClassVar[dict[str, bool]] = {"loss": False} | dict.fromkeys(
-        ("miou", "accuracy", "precision", "recall", "f1"), True
-    )
-    score = staticmethod(scoring.score)
     write_demo = staticmethod(demo.write_demo)
 
     @cached_property
@@ -106,7 +102,7 @@ class Segment(VisionTask):
             )
 
     def _fill_from_model(self) -> None:
-        model, data, own = self.spec.model, self.spec.data, self._architecture
+        model, own = self.spec.model, self._architecture
         if self.earlier.model:
             return
         is_whole = bool(self._trained) or own.decoder is None
@@ -124,10 +120,8 @@ class Segment(VisionTask):
             has_weights, colours = False, {"mean": [0.5] * 3, "std": [0.5] * 3}
         else:
             has_weights, colours = self._backbone.has_weights, self._backbone.config
-        model.fill(pretrained=has_weights, decoder=own.decoder)
-        if model.pretrained and not has_weights:
-            raise InputError(f"Model {model.name} has no pretrained weights. Set model.pretrained=false.")
-        data.fill(mean=tuple(colours["mean"]), std=tuple(colours["std"]))
+        model.fill(decoder=own.decoder)
+        self.take_from(has_weights, colours)
 
     def _try_model(self) -> bool:
         """Returns whether the encoder has batch norm."""
@@ -149,14 +143,8 @@ class Segment(VisionTask):
         pretrained = initial_weights and bool(settings.pretrained)
         if self._trained or self.shapes:
             model = self.from_start_folder(build, pretrained)
-        elif pretrained:
-            backbone = self._backbone
-            model = build(
-                backbone.pinned_to(self.revision)["pretrained_cfg"] if self.revision else backbone.config
-            )
-            self.revision = self.revision or backbone.revision()
         else:
-            model = build()
+            model = self.on_backbone(build, self._backbone) if pretrained else build()
         stages = self.layers(model)[:-1]
         early = int((self.spec.train.freeze_early or 0) * len(stages))
         freeze(

@@ -2,6 +2,7 @@
 
 import math
 
+from stoker.spec import rounded
 from stoker.tasks.transcribe.spec import TranscribeSpec
 
 TIMED_SHARE = 0.5
@@ -30,4 +31,4 @@ def fill_optimization(spec: TranscribeSpec, width: int, samples: int) -> None:
         if spec.model.lora or not spec.model.pretrained
         else 1.5e-4 * narrowness**2.2
     )
-    train.fill(lr=float(f"{lr * (100 if train.optimizer == 'sgd' else 1):.2g}"))
+    train.fill(lr=rounded(lr * (100 if train.optimizer == "sgd" else 1)))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from stoker.media.audio import RATE
 from stoker.nn import assembly
 from stoker.nn.pretrained import load_tokenizer, saved_generation_config
 from stoker.tasks.protocol import Data, Export, Metrics, Predictor, Task
-from stoker.tasks.transcribe import decoding, defaults, demo, metrics, network, scoring
+from stoker.tasks.transcribe import decoding, defaults, demo, metrics, network
 from stoker.tasks.transcribe.blueprint import WhisperBlueprint, blocks
 from stoker.tasks.transcribe.predictor import Transcriber
 from stoker.tasks.transcribe.samples import Clips, Speech
@@ -34,9 +34,8 @@ USUAL_TOKEN_LIMIT = 224  # what Whisper's own decoder writes for a window
 
 class Transcribe(Task):
     spec: TranscribeSpec
-    maximize: ClassVar[dict[str, bool]] = dict.fromkeys(("wer", "cer", "wer_raw", "cer_raw", "loss"), False)
+    lower_is_better = ("wer", "cer", "wer_raw", "cer_raw", "loss")
     scores_untuned = True
-    score = staticmethod(scoring.score)
     write_demo = staticmethod(demo.write_demo)
 
     @cached_property
