@@ -9,6 +9,7 @@ import torch
 from chat_helpers import TINY_CHAT, write_model, write_rows
 from helpers import (
     TINY_CNN,
+    TINY_DETECTOR,
     TINY_VIT,
     TINY_WHISPER,
     assert_same_run,
@@ -23,6 +24,7 @@ from safetensors.torch import load_file
 from segment_helpers import TINY_UNET, scenes
 
 from stoker.runs.folder import Run
+from stoker.tasks.detect3d.demo import write_scenes as write_frames
 from stoker.tasks.registry import TASKS
 from stoker.tasks.segment.demo import write_scenes
 from stoker.tasks.transcribe.demo import write_config, write_tunes
@@ -68,6 +70,17 @@ def segment(folder):
     )
 
 
+def detect3d(folder):
+    """12 training and 7 validation frames, one of them empty."""
+    data = write_frames(folder, {"train": 12, "val": 7})
+    (folder / "training/label_2/000003.txt").write_text("")
+    keys = TINY_DETECTOR | data | {"data.test": data["data.val"], "train.class_weights": "balanced"}
+    return Case(
+        keys | {"model.name": "test_convnext", "model.norm": "group"},
+        keys | {"model.args": {"drop_path_rate": 0.2}, "data.image_size": [64, 128], "train.start_size": 0.5},
+    )
+
+
 def chat(folder):
     """12 training and 7 validation samples, of different lengths."""
     data = {
@@ -94,7 +107,13 @@ def transcribe(folder):
     )
 
 
-CASES = {"classify": classify, "segment": segment, "chat": chat, "transcribe": transcribe}
+CASES = {
+    "classify": classify,
+    "segment": segment,
+    "detect3d": detect3d,
+    "chat": chat,
+    "transcribe": transcribe,
+}
 
 LAYOUTS = {
     "micro-1": "run.micro_batch=1",

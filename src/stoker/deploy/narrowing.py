@@ -33,6 +33,9 @@ def to_fp16(path: Path, decodes: bool) -> None:
     source = onnx.load(path)
     kept = _decoding(source) if decodes else []
     model = OnnxModel(convert_float_to_float16(source, keep_io_types=True, node_block_list=kept))
+    if decodes:  # the converter has wrapped each kept node in casts through fp16
+        model.remove_cascaded_cast_nodes()
+        model.model.graph.ClearField("value_info")
     model.topological_sort()  # the casts are added at the end
     onnx.save(model.model, path)
 

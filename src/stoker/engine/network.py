@@ -64,7 +64,7 @@ class Network:
         self._shared = SharedStatistics(trained_norms) if team.size > 1 else None
         self.statistics = [buffer for norm in trained_norms for buffer in norm.buffers()]
         self._mode: str | None = None
-        self._blocks = recomputable(task, model)
+        self._blocks = recomputable(task, model) if layout else []
         self._recomputed = 0
         self.recompute(layout.recompute if layout else 0)
 

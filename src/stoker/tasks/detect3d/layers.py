@@ -1,5 +1,6 @@
 """The parts of a detector's neck and heads."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,7 +12,7 @@ GROUPS = 32
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(min(GROUPS, channels), channels)
+    return nn.GroupNorm(math.gcd(GROUPS, channels), channels)
 
 
 def _normed(inputs: int, outputs: int, norm: Norm) -> nn.Sequential:

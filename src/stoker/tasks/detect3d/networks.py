@@ -16,7 +16,7 @@ from stoker.nn.widths import load_weights
 from stoker.spec_vision import stored_args
 from stoker.tasks.detect3d.centred import Centred
 from stoker.tasks.detect3d.coding import Coder
-from stoker.tasks.detect3d.layers import Head, Merge, group_norm
+from stoker.tasks.detect3d.layers import Head, Merge, Norm, group_norm
 from stoker.tasks.detect3d.smoke import Smoke
 
 CONFIG = "config.json"
@@ -35,6 +35,7 @@ class Architecture:
     backbone: str
     args: dict[str, Any]
     is_smoke: bool = False
+    norm: str = "batch"  # of the neck and the heads
 
     @property
     def coder(self) -> type[Coder]:
@@ -48,7 +49,7 @@ class Architecture:
                 return None
             if not timm.is_model(own["backbone"]) or ":" in own["backbone"]:
                 raise ValueError(f"its backbone {own['backbone']} is not one of timm's")
-            return cls(own["backbone"], stored_args(own["args"]), bool(own["is_smoke"]))
+            return cls(own["backbone"], stored_args(own["args"]), bool(own["is_smoke"]), str(own["norm"]))
 
     def write(self, folder: Path, context: dict[str, Any]) -> None:
         (folder / CONFIG).write_text(json.dumps({"detector": asdict(self)} | context, indent=2), "utf-8")
@@ -63,7 +64,8 @@ class Architecture:
             backbone = timm.create_model(self.backbone, features_only=True, **source, **self.args)
         if self.is_smoke:
             _swap_norms(backbone)
-        return Detector(backbone, classes, self.coder.channels, self.is_smoke)
+        norm = group_norm if self.is_smoke or self.norm == "group" else nn.BatchNorm2d
+        return Detector(backbone, classes, self.coder.channels, norm, self.is_smoke)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -80,9 +82,9 @@ def _swap_norms(backbone: nn.Module) -> None:
 
 
 class Detector(nn.Module):
-    def __init__(self, backbone: Any, classes: int, channels: int, is_smoke: bool) -> None:
+    def __init__(self, backbone: Any, classes: int, channels: int, norm: Norm, is_smoke: bool) -> None:
         super().__init__()
-        self.backbone, norm = backbone, group_norm if is_smoke else nn.BatchNorm2d
+        self.backbone = backbone
         strides, own_widths = backbone.feature_info.reduction(), backbone.feature_info.channels()
         # The deepest of the maps that are nearest to each stride. A plain ViT has one stride only.
         self._taps = [

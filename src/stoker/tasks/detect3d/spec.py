@@ -1,6 +1,6 @@
 """The keys of the detect3d task."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
@@ -51,6 +51,7 @@ class Detect3dData(VisionData):
 
 
 class Detect3dModel(VisionModel):
+    norm: Literal["batch", "group"] | None = None
     max_objects: Annotated[int, Field(ge=1, le=1000)] = 50
     focal_prior: PositiveFloat | None = None
     depth_prior: tuple[PositiveFloat, PositiveFloat] | None = None

@@ -52,7 +52,9 @@ class Detect3d(VisionTask):
     @cached_property
     def _architecture(self) -> Architecture:
         known = (self.earlier.model and Architecture.read(self.earlier.model)) or self._trained
-        return known or Architecture(*self._backbone.definition(), self.spec.model.name == SMOKE)
+        is_smoke = self.spec.model.name == SMOKE
+        norm = "group" if is_smoke else self.spec.model.norm or "batch"
+        return known or Architecture(*self._backbone.definition(), is_smoke, norm)
 
     @cached_property
     def _coder(self) -> Coder:
@@ -73,6 +75,9 @@ class Detect3d(VisionTask):
         self._fill_from_backbone()
         is_smoke, data = self._architecture.is_smoke, reader.data
         defaults.fill_augmentation(spec, is_smoke, takes_any_size="img_size" not in self._architecture.args)
+        spec.model.fill(norm=self._architecture.norm)
+        if spec.model.norm != self._architecture.norm:
+            raise InputError(f"Model {spec.model.name} has its own norms. Leave out model.norm.")
         has_batch_norm = self._try_model()
         parts = reader.read_training()
         review.fill_priors(spec, parts)
