@@ -45,7 +45,7 @@ class _OnTheCpu(torch.autograd.Function):
         return normed
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         maps, weight, *statistics = ctx.saved_tensors
         (count, channels, _, width), groups = maps.shape, statistics[0].shape[1]
         means, scales = (own.float().repeat_interleave(channels // groups, 1) for own in statistics)

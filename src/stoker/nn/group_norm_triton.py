@@ -155,7 +155,7 @@ class GroupNorm(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         maps, weight, statistics = ctx.saved_tensors
         gradient = gradient.contiguous(memory_format=torch.channels_last)
         result, by_image = torch.empty_like(maps), torch.empty_like(statistics)

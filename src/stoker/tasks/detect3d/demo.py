@@ -39,7 +39,8 @@ def draw_camera(size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
 
 def draw_solids(rng: np.random.Generator) -> tuple[list[str], np.ndarray]:
     """Farthest first, and clear of one another."""
-    ground, names, solids = rng.uniform(1.6, 1.75), [], np.zeros((0, 7))
+    names: list[str] = []
+    ground, solids = rng.uniform(1.6, 1.75), np.zeros((0, 7))
     for z in np.sort(rng.uniform(*DEPTHS, rng.integers(2, MOST_OBJECTS + 1)))[::-1]:
         name = str(rng.choice(list(KINDS), p=[share for _, share in KINDS.values()]))
         size = KINDS[name][0] * (1 + rng.uniform(-SIZE_SPREAD, SIZE_SPREAD, 3))

@@ -76,7 +76,7 @@ class Placement(NamedTuple):
     @property
     def shown(self) -> np.ndarray:
         """The left, top, right and bottom of the part of the input that the image covers, ends excluded."""
-        ends = [self.corner, np.add(self.corner, self.scaled)]
+        ends = np.cumsum([self.corner, self.scaled], 0)
         return np.clip(ends, 0, self.size)[:, ::-1].ravel()
 
     def camera(self, camera: np.ndarray) -> np.ndarray:

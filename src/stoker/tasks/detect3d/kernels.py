@@ -16,7 +16,7 @@ def tune_detector(model: nn.Module, device: Device) -> None:
     tune_group_norms(model, device)
     for module in model.modules():
         if isinstance(module, Merge) and isinstance(module.up, nn.ConvTranspose2d):
-            module.up.forward = partial(_enlarged, module.up)
+            module.up.forward = partial(_enlarged, module.up)  # type: ignore[method-assign]
 
 
 def _enlarged(layer: nn.ConvTranspose2d, maps: Tensor) -> Tensor:

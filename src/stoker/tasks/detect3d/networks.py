@@ -60,7 +60,7 @@ class Architecture:
         if weights:
             fix = "Check your network and `hf auth login`, or set model.pretrained=false"
         with explained(self.backbone, "cannot be built as a detector's backbone", fix):
-            source = {"pretrained": bool(weights), "pretrained_cfg": weights}
+            source: dict[str, Any] = {"pretrained": bool(weights), "pretrained_cfg": weights}
             backbone = timm.create_model(self.backbone, features_only=True, **source, **self.args)
         if self.is_smoke:
             _swap_norms(backbone)

@@ -90,7 +90,9 @@ class BoxPredictor(ImagePredictor):
                 return read_camera(Path(calib).expanduser())
             if image is None:
                 raise BadFile('it needs its camera: give {"image": ..., "calib": ...}')
-            return read_camera(self._own_file(Path(image).absolute(), calib and Path(calib).expanduser()))
+            return read_camera(
+                self._own_file(Path(image).absolute(), Path(calib).expanduser() if calib else None)
+            )
         except (DataError, ValueError, TypeError) as error:
             raise BadFile(str(error).rstrip(".")) from None
 
