@@ -26,6 +26,7 @@ PRIORS = {
     "model.size_priors": {name: size for name, (size, _) in demo.KINDS.items()},
     "model.depth_prior": [20, 10],
     "model.focal_prior": 300,
+    "model.max_objects": 50,
 }
 SPEC = load_spec(
     "detect3d",
@@ -176,10 +177,12 @@ def test_labels_as_people_save_them(text):
         (CAR.replace("1.65", "nan"), "not finite"),
         (CAR.replace("1.65", "1.6S"), "'1.6S' is no number"),
         ("Car 0", "line 1: this is no object"),
+        (f"Car 0.00\n{CAR}", "line 1: 1 numbers"),
+        (CAR.replace("Car", "Pallet 2"), "truncated is 2"),
         (f"{CAR}\n" * 1001, "at most 1,000 objects"),
         (" " * (2 << 20), "larger than 1 MB"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_bad_labels_are_told_by_line(text, told):
     with pytest.raises(DataError, match=told):
@@ -258,6 +261,24 @@ def test_images_that_were_resized_without_their_camera_are_refused(keys):
         Image.open(path).reduce(3).save(path)
     with pytest.raises(DataError, match="does not show where their 2D box is"):
         prepared(keys)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda h, w, length, x, y, z, yaw: (h, length, w, x, y, z, yaw), "wider than long"),
+        (lambda h, w, length, x, y, z, yaw: (h, w, length, x, y - h / 2, z, yaw), "does not show where"),
+        (lambda *solid: (*solid[:6], np.degrees(solid[6])), "Write radians"),
+    ],
+)
+def test_labels_in_another_convention_are_refused(keys, change, told):
+    for path in Path("kitti/training/label_2").iterdir():
+        rows = [line.split() for line in path.read_text().splitlines()]
+        path.write_text(
+            "".join(" ".join([*row[:8], *map(str, change(*map(float, row[8:]))), "\n"]) for row in rows)
+        )
+    with pytest.raises(stoker.InputError, match=told):
+        stoker.train("detect3d", keys)
 
 
 def test_kittis_test_ids_never_name_training_frames(keys):

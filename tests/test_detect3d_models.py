@@ -10,7 +10,7 @@ import timm
 import torch
 from helpers import TINY_DETECTOR, cli
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import stoker
 from stoker.hardware import choose_device
@@ -95,6 +95,25 @@ def test_other_kinds_of_backbone_train_and_load(name):
     assert stoker.eval(run)["loss"] == pytest.approx(run.summary["best"]["loss"])
 
 
+def test_a_classifier_or_a_detector_is_a_start(run, trained):
+    keys = (
+        TINY_DETECTOR
+        | write_scenes(Path(), {"train": 4, "val": 4})
+        | {"model.pretrained": True, "train.lr": 1e-9}
+    )
+    tuned = stoker.train("detect3d", keys, {"model.name": trained.path, "train.steps": 1})
+    assert stoker.eval(tuned)["loss"] == pytest.approx(tuned.summary["best"]["loss"])
+    for classes, is_kept in (
+        (["car", "Pedestrian", "Cyclist"], True),
+        (["Car", "Cyclist", "Pedestrian"], False),
+    ):
+        tuned = stoker.train(
+            "detect3d", keys, {"model.name": run.path, "data.classes": classes, "train.steps": 1}
+        )
+        heads = (load_file(one.model_folder / "model.safetensors")["heat.out.weight"] for one in (run, tuned))
+        assert torch.allclose(*heads, atol=1e-6) == is_kept
+
+
 def test_predict_and_score_give_what_validation_does(run, frames):
     assert run.summary["best"]["car_recall"] > 0.8
     lines = cli("predict", run.path, frames / "image_2", "--out", "out").stdout.splitlines()
@@ -120,6 +139,9 @@ def test_each_image_needs_its_own_camera_and_depth_follows_the_focal_length(run,
     assert same[0]["location"] == pytest.approx(own["location"], abs=1e-3)
     twin = min(far, key=lambda one: abs(one["box"][0] - own["box"][0]))
     assert twin["location"][2] == pytest.approx(2 * own["location"][2], abs=1e-2)
+    assert "warning" in model({"image": image.resize((256, 85)), "calib": camera})
+    with pytest.raises(stoker.InputError, match="scale P2 with the image"):
+        model({"image": image.reduce(3), "calib": camera})
     image.save("alone.png")
     assert "has no calibration" in cli("predict", run.path, "alone.png", status=2).stderr
     with pytest.raises(stoker.InputError, match="needs its camera"):

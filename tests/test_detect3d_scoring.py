@@ -101,6 +101,12 @@ def test_overlaps_of_known_solids():
     assert volume == pytest.approx([2**-0.5, 1 / 7, 0, 0])
 
 
+def test_a_full_turn_changes_no_overlap():
+    solids = np.array([[1.86, 1.46, 4.34, -2.4, 1.5, 8.13, -0.39]] * 3)
+    turned = solids + np.outer([-1, 0, 1], [0, 0, 0, 0, 0, 0, 2 * np.pi])
+    assert np.array(overlaps.solid_ious(solids, turned)) == pytest.approx(1)
+
+
 @pytest.fixture
 def perfect():
     write_scenes(Path("truth"), {"val": 60}, (96, 288))
@@ -114,7 +120,10 @@ def test_labels_as_their_own_results_score_all_that_their_count_allows(perfect):
     cyclists = scores["valid_ground_truth"]["Cyclist"]["moderate"]
     assert (scores["car_3d_moderate"], scores["recall"], scores["depth_error"]) == (1, 1, 0)
     assert scores["cyclist_3d_moderate"] == pytest.approx((cyclists - 1) / 40)
-    assert f"Cyclist has {cyclists}" in cli("score", "detect3d", "truth/training/label_2", "found").stdout
+    assert (
+        f"Cyclist has {cyclists}"
+        in cli("score", "detect3d", "truth/training/label_2", "truth/training/label_2").stdout
+    )
 
 
 def test_a_missing_result_is_an_error_and_a_list_picks_the_frames(perfect):
@@ -122,10 +131,10 @@ def test_a_missing_result_is_an_error_and_a_list_picks_the_frames(perfect):
     assert (
         "000003: this frame has no result file" in cli("score", "detect3d", "truth", "found", status=2).stderr
     )
-    Path("ids.txt").write_text("1\n000002")
+    Path("ids.txt").write_text("1\n000002\n2")
     assert stoker.score("detect3d", "truth", "found", "data.val=ids.txt")["samples"] == 2
     shutil.copy("truth/training/label_2/000003.txt", "found")
-    with pytest.raises(stoker.InputError, match=r"000003.txt, line 1: 14 numbers follow the type, and 15"):
+    with pytest.raises(stoker.InputError, match=r"000003.txt: an object has no score"):
         stoker.score("detect3d", "truth", "found")
     with pytest.raises(
         stoker.InputError, match=r"no object is one of Boat\. Set data\.classes: car, cyclist"

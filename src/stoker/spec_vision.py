@@ -43,7 +43,9 @@ def typed_args(args: dict[str, Any]) -> dict[str, Any]:
 def stored_args(args: dict[str, Any]) -> dict[str, Any]:
     """Those in a model's folder, which may come from a stranger."""
     size = {"img_size": tuple(map(int, args["img_size"]))} if "img_size" in args else {}
-    return typed_args({name: value for name, value in args.items() if name not in size}) | size
+    # timm's note of a folder's own arguments, which are among the others.
+    own = {name: value for name, value in args.items() if name not in (*size, "pretrained_model_args")}
+    return typed_args(own) | size
 
 
 def _typed(value: Any) -> Any:

@@ -47,10 +47,14 @@ class TrainedRun:
         return {"step": step} | self.validate(self._network, self.validation_samples)
 
     def scores(self) -> Metrics:
-        """The best model's, which are on record unless the validation data is another. Empty without any."""
+        """The best model's, which are on record unless the data or its rules differ. Empty without any."""
         if self.spec.data.val == []:
             return {}
-        if self.validation_samples.fingerprint == self._began_with():
+        then, now = self.run.read_spec({}).computed(), self.spec.computed()
+        rules = set(self.spec.eval_keys) - {*Spec.eval_keys, *self.spec.places()}
+        if self.validation_samples.fingerprint == self._began_with() and all(
+            then[key] == now[key] for key in rules
+        ):
             return read_scores(self.run.best_model())
         return self.evaluate("best")
 

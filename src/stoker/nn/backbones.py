@@ -69,7 +69,7 @@ class Backbone:
 
     def definition(self) -> tuple[str, dict[str, Any]]:
         """timm's name and arguments, which name no file and no repository."""
-        args = {key: value for key, value in self.arguments.items() if key != "pretrained_cfg"}
+        args = {key: value for key, value in self.arguments.items() if not key.startswith("pretrained_")}
         return args.pop("model_name"), args
 
     def revision(self) -> str | None:

@@ -154,7 +154,9 @@ class VisionTask(Task):
         own = {id(weight) for module in self.head(model) for weight in module.parameters()}
         return [name for name, weight in model.named_parameters() if id(weight) in own]
 
-    def from_start_folder(self, build: Callable[[], nn.Module], with_weights: bool) -> nn.Module:
+    def from_start_folder(
+        self, build: Callable[[], nn.Module], with_weights: bool, anew: Sequence[str] = ()
+    ) -> nn.Module:
         """The network as wide as the one that it starts from. A head for other classes is left as it is."""
         model = build()
         narrow(model, self.shapes, head := self.head_names(model))
@@ -163,7 +165,9 @@ class VisionTask(Task):
         if (folder := self.start_folder()) is None:
             raise InputError(f"Model {self.spec.model.name} is gone. Restore it, or pass --fresh.")
         own, weights = model.state_dict(), self._pruned or load_file(folder / WEIGHTS)
-        weights = weights | {name: own[name] for name in head if len(own[name]) != len(weights.get(name, ()))}
+        weights = weights | {
+            name: own[name] for name in head if name in anew or len(own[name]) != len(weights.get(name, ()))
+        }
         try:
             model.load_state_dict(weights)
         except RuntimeError as error:

@@ -45,7 +45,7 @@ class Coder(ABC):
 
     def __init__(self, spec: Detect3dSpec) -> None:
         model, self.classes = spec.model, spec.data.classes
-        assert model.size_priors and model.depth_prior and model.focal_prior
+        assert model.size_priors and model.depth_prior and model.focal_prior and model.max_objects
         self._numbers = {class_key(name): number for number, name in enumerate(self.classes)}
         sizes = {class_key(name): size for name, size in model.size_priors.items()}
         self.sizes = np.array([sizes[key] for key in self._numbers])

@@ -9,7 +9,7 @@ from stoker.tasks.detect3d.spec import COARSEST_STRIDE, Detect3dSpec
 
 MOST_PIXELS = 384 * 1280
 STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 32_000, 20, 200
-MOST_VALIDATIONS = 20
+MOST_VALIDATIONS, MAX_OBJECTS = 20, 50
 REFERENCE_BATCH = 8
 # The reference run's rate at its batch of 32, and the shares of the run after which it drops.
 SMOKE_RATE, SMOKE_DROPS = 1.25e-4, (36 / 70, 55 / 70)
@@ -29,6 +29,7 @@ def fill_augmentation(spec: Detect3dSpec, is_smoke: bool, takes_any_size: bool) 
         raise InputError("train.freeze_early would freeze layers at their random start. Turn it off.")
     if (train.start_size or 1) < 1 and (is_smoke or not takes_any_size):
         raise InputError(f"Model {spec.model.name} takes one image size only. Set train.start_size=1.")
+    spec.model.fill(max_objects=MAX_OBJECTS)
     train.fill(freeze_early=0.0, start_size=1.0)
     if is_smoke:
         train.fill(reframe=0.3, shift=0.2, zoom=(0.71, 1.67), colour=0.0)

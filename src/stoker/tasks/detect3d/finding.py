@@ -66,7 +66,10 @@ def found_objects(rows: np.ndarray, placement: Placement, classes: list[str]) ->
 
 def paired(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """Each expected box beside the nearest actual one, as near ties change places. Faint ones count less."""
-    scales, weights = expected.abs().amax((0, 1)).clamp(min=1), expected[..., -1:].square()
+    scales, weights = (
+        expected.abs().amax((0, 1)).clamp(min=1),
+        (expected[..., -1:] / expected[..., -1].max().clamp(min=LEAST_SCORE)).square(),
+    )
     actual, expected = actual / scales, expected / scales
     nearest = torch.cdist(expected, actual, p=1).argmin(2, keepdim=True)
     return weights * actual.gather(1, nearest.expand_as(expected)), weights * expected

@@ -15,6 +15,12 @@ from stoker.tasks.detect3d.spec import Detect3dTrain
 
 Size = tuple[int, int]
 HEADROOM = 1.5  # images are kept up to this much larger than the input, for zooming in
+MOST_OFF_CENTRE = 0.07  # of the width
+OFF_CENTRE = "the camera's centre is far from the image's. Unless that is a crop, P2 is for another size"
+
+
+def is_off_centre(camera: np.ndarray, width: int) -> bool:
+    return abs(camera[0, 2] / width - 0.5) > MOST_OFF_CENTRE
 
 
 def fitted(original: Size, size: Size, zoom: float = 1) -> Size:

@@ -25,7 +25,7 @@ LINE = "type truncated occluded alpha left top right bottom height width length 
 
 class Objects(NamedTuple):
     types: np.ndarray  # as `class_key` spells them
-    values: np.ndarray  # objects x NUMBERS; a label's score is 0
+    values: np.ndarray  # objects x NUMBERS; a label's score is 0, and a missing one NaN
 
 
 class Scenes(NamedTuple):
@@ -61,7 +61,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     for number, line in _lines(path, MAX_FILE_BYTES):
         line = line.partition("#")[0].replace('"', "")
         if "," in line:  # among other separators and without a point, it is a decimal mark
-            is_mark = "." not in line and bool(re.search(r"\d,\d+[;\s]+-?\d", line))
+            is_mark = "." not in line and (";" in line or bool(re.search(r"\d,\d+\s+-?\d", line)))
             line = line.replace(",", "." if is_mark else " ")
         if cells := line.replace(";", " ").split():
             yield number, cells
@@ -82,9 +82,10 @@ def _is_title(cells: list[str]) -> bool:
 def read_objects(path: Path, has_scores: bool = False) -> Objects:
     types: list[str] = []
     rows: list[list[float]] = []
-    title, wanted = None, NUMBERS - (not has_scores)
+    title, wanted = None, NUMBERS - 1
     for line, cells in _rows(path):
-        if not rows and _is_title(cells):
+        is_cut_short = len(cells) == 2 and "." in cells[1]
+        if not rows and _is_title(cells) and not is_cut_short:
             title = None if len(cells) >= wanted else line  # a header alone is an empty frame
             continue
         words = next((at for at in range(1, len(cells)) if _number(cells[at]) is not None), len(cells))
@@ -97,10 +98,15 @@ def read_objects(path: Path, has_scores: bool = False) -> Objects:
             raise DataError(path, cause, f"Write: {LINE}{' score' * has_scores}", line)
         if not math.isfinite(sum(values)) or max(map(abs, values)) > MAX_NUMBER:
             raise DataError(path, "a number is not finite, or is out of all range", "Mend it", line)
+        if not has_scores and not (values[TRUNCATED] <= 1 and values[OCCLUDED].is_integer()):
+            cause = f"truncated is {values[TRUNCATED]:g} and occluded {values[OCCLUDED]:g}"
+            raise DataError(
+                path, cause, "Write a share and a whole number, after a type without spaces", line
+            )
         if len(rows) == MAX_OBJECTS:
             raise DataError(path, f"a frame has at most {MAX_OBJECTS:,} objects", "Keep the surest", line)
         types.append(class_key(" ".join(cells[:words])))
-        rows.append(values if has_scores else [*values[:wanted], 0])
+        rows.append([*values, math.nan][:NUMBERS] if has_scores else [*values[:wanted], 0])
         title = None
     if title:
         raise DataError(path, "this is no object", f"Write: {LINE}; or leave the file empty", title)

@@ -79,13 +79,15 @@ class Folder:
 def listed_frames(path: Path, *folders: Folder) -> list[tuple[int, str]]:
     """The line and id of each frame, once. A list may hold the frames' file names, and a title."""
     frames: dict[str, tuple[int, str]] = {}
-    for line, entry in read_ids(path):
+    for number, (line, entry) in enumerate(read_ids(path)):
         if entry.lower().endswith(".txt") or is_image(entry):
             entry = PureWindowsPath(entry).stem
-        is_known = any(frame_key(entry) in folder.files for folder in folders)
-        could_be_an_id = " " not in entry and any(map(str.isdecimal, entry))
-        if frames or is_known or could_be_an_id:
-            frames.setdefault(entry, (line, entry))
+        files = next(
+            (folder.files[frame_key(entry)] for folder in folders if frame_key(entry) in folder.files), []
+        )
+        is_title = not frames and (" " in entry or (number == 0 and not any(map(str.isdecimal, entry))))
+        if files or not is_title:
+            frames.setdefault(files[0] if len(files) == 1 else entry, (line, entry))
     if not frames:
         raise DataError(
             path, f"it lists no frame of {folders[0].path}", "Write one id to a line, as in 000007"

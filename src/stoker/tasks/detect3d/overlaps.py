@@ -5,6 +5,8 @@ import shapely
 
 from stoker.tasks.detect3d.geometry import corners
 
+GRID = 1e-9  # metres. Without one, edges that all but coincide can give an empty overlap.
+
 
 def area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2:] - boxes[:, :2]).prod(1)
@@ -30,7 +32,7 @@ def solid_ious(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarr
     near &= (one[:, :3] > 0).all(1) & (other[:, :3] > 0).all(1)
     shared = np.zeros(len(one))
     footprints = (shapely.polygons(corners(solids[near])[:, :4, ::2]) for solids in (one, other))
-    shared[near] = shapely.area(shapely.intersection(*footprints))
+    shared[near] = shapely.area(shapely.intersection(*footprints, grid_size=GRID))
     top = np.maximum(one[:, 4] - one[:, 0], other[:, 4] - other[:, 0])
     volume = shared * (np.minimum(one[:, 4], other[:, 4]) - top).clip(0)
     return (

@@ -16,7 +16,7 @@ from stoker.media.encoded import BadFile
 from stoker.nn.pixels import normalize, stack
 from stoker.tasks.detect3d import drawing, layout
 from stoker.tasks.detect3d.finding import BoxFinder, found_objects
-from stoker.tasks.detect3d.framing import Keep, Placement
+from stoker.tasks.detect3d.framing import OFF_CENTRE, Keep, Placement, is_off_centre
 from stoker.tasks.detect3d.kitti import ALPHA, BOX, SCORE, SOLID, as_camera, objects_text, read_camera
 from stoker.tasks.detect3d.scoring import RESULTS
 from stoker.tasks.detect3d.spec import Detect3dData, class_key
@@ -78,9 +78,12 @@ class BoxPredictor(ImagePredictor):
             item, calib = item["image"], item.get("calib", calib)
         image = self.read(item)
         placement = Placement.plain((image.height, image.width), self._keep.size)
-        return _Frame(
-            image, placement, placement.pixels(self._keep.fit(image)), self._camera(self.name(item), calib)
-        )
+        camera = self._camera(self.name(item), calib)
+        if not (0 < camera[0, 2] < image.width and 0 < camera[1, 2] < image.height):
+            raise BadFile(
+                f"the camera's centre is outside its {image.width}x{image.height} pixels: scale P2 with the image"
+            )
+        return _Frame(image, placement, placement.pixels(self._keep.fit(image)), camera)
 
     def _camera(self, image: str | None, calib: Any) -> np.ndarray:
         try:
@@ -124,6 +127,8 @@ class BoxPredictor(ImagePredictor):
         numbers = [keys.index(name) for name in found.types]
         sure = [pair for pair in zip(numbers, found.values, strict=True) if pair[1][SCORE] >= self._min_score]
         result: dict[str, Any] = {"objects": [_described(self.classes[number], row) for number, row in sure]}
+        if is_off_centre(frame.camera, frame.image.width):
+            result["warning"] = OFF_CENTRE
         if self.folder:
             text, picture = self.place(f"{RESULTS}/{stem}.txt"), self.place(f"{PICTURES}/{stem}.jpg")
             names = [self.classes[number] for number in numbers]

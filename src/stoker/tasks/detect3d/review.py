@@ -10,15 +10,15 @@ from stoker.errors import DataError
 from stoker.spec import rounded
 from stoker.tasks.detect3d import geometry, overlaps
 from stoker.tasks.detect3d.evaluation import meets, too_few_note
-from stoker.tasks.detect3d.framing import fitted
+from stoker.tasks.detect3d.framing import OFF_CENTRE, fitted, is_off_centre
 from stoker.tasks.detect3d.kitti import BOX, DEPTH, DONT_CARE, SOLID
 from stoker.tasks.detect3d.samples import Part
 from stoker.tasks.detect3d.spec import Detect3dSpec, class_key
 from stoker.tasks.protocol import Data
 
 KITTI_TYPES = {"car", "van", "truck", "pedestrian", "person_sitting", "cyclist", "tram", "misc", DONT_CARE}
-# A 2D box fits its 3D box if they overlap by this much, and their heights differ by less than this factor.
-LEAST_IOU, MOST_FACTOR = 0.25, 1.6
+# A 2D box fits its 3D box within this overlap, factor between heights, and share of the height between tops.
+LEAST_IOU, MOST_FACTOR, MOST_DROP = 0.25, 1.6, 0.35
 DIGITS = 4
 LEAST_SPREAD = 0.1  # of the mean depth
 
@@ -77,6 +77,10 @@ def review(role: str, parts: Sequence[Part], spec: Detect3dSpec, data: Data) -> 
     if not any(counts.values()) and (spec.data.skip_bad or not data.faults):
         shown = ", ".join(name for name, _ in seen.most_common(10) if name != DONT_CARE)
         fix = f"Name your own, as in data.classes=[{shown}]" if shown else "Give frames with objects"
+        if role == "val" and spec.data.val is None:
+            raise DataError(
+                place, "the frames that were held out have no object", "Give data.val, or raise data.holdout"
+            )
         raise DataError(place, f"no {role} object is one of {', '.join(classes)}", fix)
     if absent := [name for name in classes if not counts[name]]:
         data.warnings.append(f"No {role} object for {len(absent)} of the classes: {', '.join(absent[:5])}.")
@@ -89,6 +93,21 @@ def review(role: str, parts: Sequence[Part], spec: Detect3dSpec, data: Data) -> 
         moderate = Counter(types[meets(values, "moderate")].tolist())
         if note := too_few_note({name: moderate[class_key(name)] for name in classes if counts[name]}):
             data.notes.append(f"The {role} set is small. {note}")
+    off_centre = [
+        part.images.files.name(part.images.rows[at])
+        for part in parts
+        for at in part.positions
+        if part.sizes[at].prod() > 1 and is_off_centre(part.cameras[at], part.sizes[at, 1])
+    ]
+    if off_centre:
+        data.warnings.append(
+            f"In {wording.counted(len(off_centre), f'{role} frame')}, such as {off_centre[0]}, {OFF_CENTRE}."
+        )
+    widths, lengths = values[types == "car", SOLID][:, 1:3].T
+    if 2 * np.sum(widths > lengths) > len(widths):
+        raise DataError(
+            place, f"most {role} cars are wider than long", "Write sizes as height, width, length"
+        )
     if misfits := _misfits(parts, list(map(class_key, classes))):
         cause = (
             f"{len(misfits):,} of {wording.counted(sum(counts.values()), f'{role} object')} have a 3D box "
@@ -114,5 +133,7 @@ def _misfits(parts: Sequence[Part], keys: list[str]) -> list[str]:
             one, other = (boxes[:, 3] - boxes[:, 1] for boxes in (drawn, values[:, BOX]))
             fits = overlaps.box_iou(np.nan_to_num(drawn), values[:, BOX]) > LEAST_IOU
             fits &= np.maximum(one, other) < MOST_FACTOR * np.minimum(one, other)
+            fits &= np.abs(drawn[:, 1] - values[:, BOX][:, 1]) < MOST_DROP * one
+            fits |= ~(overlaps.area(drawn) > 0) & (other <= 0)  # labels from a lidar go all the way round
             names += [part.images.files.name(part.images.rows[at])] * int((~fits).sum())
     return names

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from stoker.errors import DataError
 from stoker.spec_loader import load_spec
 from stoker.tasks.detect3d.evaluation import evaluate
-from stoker.tasks.detect3d.kitti import Scenes, read_objects
+from stoker.tasks.detect3d.kitti import SCORE, Scenes, read_objects
 from stoker.tasks.detect3d.layout import LABELS, Folder, child, find_folder, frame_key, listed_frames
 from stoker.tasks.detect3d.spec import Detect3dData, class_key
 
@@ -35,4 +37,11 @@ def score(truth: Path, predicted: Path, keys: dict[str, Any]) -> dict[str, Any]:
         raise DataError(
             labels.path, f"no object is one of {', '.join(data.classes)}", f"Set data.classes: {shown}"
         )
-    return evaluate(true, found, data.classes, data.min_iou)
+    unscored = np.isnan(found.values[:, SCORE])
+    if unscored.any() and not unscored.all():
+        path = files[found.owners[unscored][0]][1]
+        raise DataError(path, "an object has no score, and others have", "End each line with its score")
+    found.values[unscored, SCORE] = 1
+    metrics = evaluate(true, found, data.classes, data.min_iou)
+    metrics["notes"] += ["The results have no scores, so all count as equally sure."] * bool(unscored.any())
+    return metrics

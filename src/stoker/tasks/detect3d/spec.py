@@ -52,7 +52,7 @@ class Detect3dData(VisionData):
 
 class Detect3dModel(VisionModel):
     norm: Literal["batch", "group"] | None = None
-    max_objects: Annotated[int, Field(ge=1, le=1000)] = 50
+    max_objects: Annotated[int, Field(ge=1, le=1000)] | None = None
     focal_prior: PositiveFloat | None = None
     depth_prior: tuple[PositiveFloat, PositiveFloat] | None = None
     size_priors: dict[str, tuple[PositiveFloat, PositiveFloat, PositiveFloat]] | None = None

@@ -18,6 +18,7 @@ from stoker.tasks.detect3d.spec import Detect3dSpec, class_key
 from stoker.tasks.image_splits import choose_holdout, holdout_note, limited_rows, typical_size
 from stoker.tasks.protocol import Data
 
+MOST_YAW = 2.5 * np.pi  # converters leave some angles unwrapped
 NOTHING = Objects(np.zeros(0, str), np.zeros((0, NUMBERS)))
 
 
@@ -90,6 +91,10 @@ class SplitReader:
         for at in np.flatnonzero(is_wanted & (objects.values[:, SOLID][:, :3] <= 0).any(1)):
             cause = f"object {at + 1}, a {objects.types[at]}, has no height, width or length"
             raise DataError(frame.labels, cause, "Label it in 3D, or call it DontCare")
+        for at in np.flatnonzero(is_wanted & (np.abs(objects.values[:, SOLID][:, 6]) > MOST_YAW)):
+            raise DataError(
+                frame.labels, f"the yaw of object {at + 1} is more than a full turn", "Write radians"
+            )
         return objects
 
     def _hold_out(self, parts: list[Part]) -> list[Part]:

@@ -26,13 +26,14 @@ from stoker.tasks.detect3d.kitti import Scenes
 from stoker.tasks.detect3d.networks import Architecture, Detector
 from stoker.tasks.detect3d.predictor import BoxPredictor
 from stoker.tasks.detect3d.samples import Frames, Part
-from stoker.tasks.detect3d.spec import COARSEST_STRIDE, SMOKE, Detect3dSpec
+from stoker.tasks.detect3d.spec import COARSEST_STRIDE, SMOKE, Detect3dSpec, class_key
 from stoker.tasks.detect3d.splits import SplitReader
 from stoker.tasks.image_splits import leaks
 from stoker.tasks.protocol import Data, Metrics, Predictor
 from stoker.tasks.vision import Boxes, Interface, VisionTask, class_weights
 
-PRIORS = {"depth_prior", "focal_prior", "size_priors"}
+NEW_ROWS = ["heat.out.weight", "heat.out.bias"]
+DECODING_KEYS = {"max_objects", "depth_prior", "focal_prior", "size_priors"}
 
 
 class Detect3d(VisionTask):
@@ -107,12 +108,17 @@ class Detect3d(VisionTask):
             raise InputError(f"Model {model.name} is a whole detector. Leave out model.args.")
         with explained(model.name, "cannot be loaded", "Give a run of detect3d"):
             config = networks.read_config(self.start_folder() or Path())
-            own = type(model).model_validate({key: config[key] for key in PRIORS})
-            data.fill(**{key: tuple(config[key]) for key in ("image_size", "mean", "std")})
-            sizes = own.size_priors if config["labels"] == data.classes else None
-        model.fill(
-            pretrained=True, depth_prior=own.depth_prior, focal_prior=own.focal_prior, size_priors=sizes
-        )
+            own = type(model).model_validate({key: config[key] for key in DECODING_KEYS})
+            data.fill(mean=tuple(config["mean"]), std=tuple(config["std"]))
+            if model.prune or "img_size" in self._architecture.args:
+                data.fill(image_size=tuple(config["image_size"]))
+            own.size_priors = own.size_priors if self._has_its_classes() else None
+        model.fill(pretrained=True, **own.model_dump(include=DECODING_KEYS))
+
+    def _has_its_classes(self) -> bool:
+        """Of the detector that the run starts from."""
+        labels = networks.read_config(self.start_folder() or Path())["labels"]
+        return list(map(class_key, labels)) == list(map(class_key, self.spec.data.classes))
 
     def _fill_from_backbone(self) -> None:
         if self.earlier.model or self._trained:
@@ -136,7 +142,9 @@ class Detect3d(VisionTask):
         build = partial(self._architecture.build, len(self.spec.data.classes))
         pretrained = initial_weights and bool(self.spec.model.pretrained)
         if self._trained or self.shapes:
-            model = self.from_start_folder(build, pretrained)
+            model = self.from_start_folder(
+                build, pretrained, [] if not pretrained or self._has_its_classes() else NEW_ROWS
+            )
         else:
             model = self.on_backbone(build, self._backbone) if pretrained else build()
         stages = self.layers(model)[:-1]
@@ -184,7 +192,7 @@ class Detect3d(VisionTask):
         return (outputs * noise * torch.cat([odds * (1 - odds), for_values], 1).sqrt()).sum()
 
     def suits(self, outputs: Tensor) -> bool:
-        return networks.read_config(self.start_folder() or Path())["labels"] == self.spec.data.classes
+        return self._has_its_classes()
 
     def measure(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         inputs, terms = normalize(batch["images"], self.spec.data), {}
@@ -213,7 +221,9 @@ class Detect3d(VisionTask):
         save_weights(weights, folder, is_pruned=bool(self.shapes))
         context = self.spec.data.model_dump(mode="json", include={"mean", "std"})
         context |= {"image_size": self.size, "labels": self.spec.data.classes}
-        self._architecture.write(folder, context | self.spec.model.model_dump(mode="json", include=PRIORS))
+        self._architecture.write(
+            folder, context | self.spec.model.model_dump(mode="json", include=DECODING_KEYS)
+        )
 
     def load_model(self, folder: Path) -> nn.Module:
         return networks.load(folder)
