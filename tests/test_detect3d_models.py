@@ -140,7 +140,7 @@ def test_each_image_needs_its_own_camera_and_depth_follows_the_focal_length(run,
     twin = min(far, key=lambda one: abs(one["box"][0] - own["box"][0]))
     assert twin["location"][2] == pytest.approx(2 * own["location"][2], abs=1e-2)
     assert "warning" in model({"image": image.resize((256, 85)), "calib": camera})
-    with pytest.raises(stoker.InputError, match="scale P2 with the image"):
+    with pytest.raises(stoker.InputError, match="scale P2 too"):
         model({"image": image.reduce(3), "calib": camera})
     image.save("alone.png")
     assert "has no calibration" in cli("predict", run.path, "alone.png", status=2).stderr

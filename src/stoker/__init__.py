@@ -1,6 +1,21 @@
 """Train, validate and export PyTorch models from one small spec."""
 
-from stoker.api import check, demo, eval, export, latency, load, predict, prune, score, train
+from stoker.api import (
+    check,
+    demo,
+    eval,
+    export,
+    import_config,
+    latency,
+    load,
+    predict,
+    prune,
+    push,
+    report,
+    schema,
+    score,
+    train,
+)
 from stoker.errors import InputError, StokerError, Stopped
 
 __version__ = "0.1.0"
@@ -13,10 +28,14 @@ __all__ = [
     "demo",
     "eval",
     "export",
+    "import_config",
     "latency",
     "load",
     "predict",
     "prune",
+    "push",
+    "report",
+    "schema",
     "score",
     "train",
 ]

@@ -2,70 +2,90 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.commands import launching, pruning
+from stoker.commands.asking import asked_spec, with_own
 from stoker.deploy.options import OnnxOptions, deepstream_files, require_batch
 from stoker.errors import InputError
 from stoker.files import to_json
+from stoker.importers import recognising
 from stoker.runs.folder import Run
-from stoker.runs.resuming import Job, asked_again
-from stoker.spec import Spec
-from stoker.spec_loader import Override, load_spec, parse_overrides
+from stoker.runs.resuming import Job, permissions
+from stoker.runs.trackers import require_clients
+from stoker.spec_loader import Override, parse_overrides
+from stoker.spec_schema import json_schema
 from stoker.spec_vision import VisionSpec
-from stoker.tasks.registry import TASKS, scorer, spec_type, task_type
+from stoker.tasks.registry import own_parts, scorer, spec_type, task_type
 
 if TYPE_CHECKING:
     from stoker.commands.using import TrainedRun
     from stoker.tasks.protocol import Predictor
 
 PathLike = str | os.PathLike[str]
-SpecSource = PathLike | Mapping[str, Any]
+SpecSource = PathLike | Mapping[str, Any] | type
+Module = Any  # a torch.nn.Module, which must not be imported yet
 
 
-def train(spec: SpecSource, *overrides: Override, fresh: bool = False) -> Run:
-    """Trains from a task's name, a spec file, a mapping or a run folder. The same call again resumes."""
-    asked = _read_spec(spec, overrides)
+def train(
+    spec: SpecSource, *overrides: Override, fresh: bool = False, model: Module = None, gpus: int | None = None
+) -> Run:
+    """Trains from a task, a spec file, a mapping, a run folder or another tool's config. The same call resumes.
+
+    `model` is a module of your own, which ends with the best weights. `gpus` are as in `import_config`.
+    """
+    asked = asked_spec(spec, parse_overrides(overrides), model, _gpu_count(gpus))
     run = Run(asked.run.dir) if asked.run.dir else Run.named_after(asked)
     run.require_usable(free=launching.is_first_process())
     if Path(asked.model.name).is_relative_to(run.path.resolve()):
         raise InputError(f"{run} cannot start from its own model. Choose another run.dir.")
-    launching.launch(Job.of(run, asked, fresh))
+    require_clients(asked)
+    launching.launch(Job.of(run, asked, fresh, model))
+    if model is not None:
+        from stoker.tasks.own_model import load_best
+
+        load_best(model, run.best_model(), own_parts(asked.task).WithOwnModel.prefix)
     return run
 
 
 def check(
-    spec: SpecSource, *overrides: Override, gpus: int | None = None, gpu_memory: float | None = None
+    spec: SpecSource,
+    *overrides: Override,
+    gpus: int | None = None,
+    gpu_memory: float | None = None,
+    model: Module = None,
 ) -> dict[str, Any]:
     """Reads all the data and sizes the run, without starting it. `ok` says whether it could start.
 
     `gpus` and `gpu_memory`, in GB each, describe other hardware to plan for.
     """
-    asked = _read_spec(spec, overrides)
     if (gpus is not None and gpus < 1) or (gpu_memory is not None and not 0 < gpu_memory < math.inf):
         raise InputError("--gpus and --gpu-memory are above 0, as in --gpus 4 --gpu-memory 24.")
+    asked = asked_spec(spec, parse_overrides(overrides), model, gpus)
 
     from stoker.commands import checking
 
-    return checking.check(asked, gpus, gpu_memory)
+    return checking.check(asked, gpus, gpu_memory, model)
 
 
-def eval(run: PathLike, *overrides: Override, checkpoint: str = "best") -> dict[str, Any]:
+def eval(
+    run: PathLike, *overrides: Override, checkpoint: str = "best", model: Module = None
+) -> dict[str, Any]:
     """The metrics of the run's best model, or its `last`, on its validation data or on `data.val=...`."""
     if checkpoint not in ("best", "last"):
         raise InputError(f"--checkpoint is best or last, not {checkpoint}.")
-    return _open(run, parse_overrides(overrides)).evaluate(checkpoint)
+    return _open(run, parse_overrides(overrides), model).evaluate(checkpoint)
 
 
-def load(run: PathLike, *overrides: Override, **options: Any) -> "Predictor":
+def load(run: PathLike, *overrides: Override, model: Module = None, **options: Any) -> "Predictor":
     """The run's best model, ready to be called on one input or a list of them.
 
     `options` are the task's own, such as a chat model's `temperature`.
     """
-    predictor = _open(run, parse_overrides(overrides)).predictor()
+    predictor = _open(run, parse_overrides(overrides), model).predictor()
     predictor.configure(**options)
     return predictor
 
@@ -143,17 +163,22 @@ def export(
     out: PathLike,
     dtype: str | None = None,
     force: bool = False,
+    model: Module = None,
     **onnx_options: Any,
 ) -> dict[str, Any]:
     """Writes the best model for another runtime, after comparing the two on validation samples.
 
     An ONNX file also takes `opset`, `batch_size`, `output` and `deepstream`.
     """
-    spec = Run(run).read_spec({})
-    formats = spec.formats
+    keys = parse_overrides(overrides)
+    spec = Run(run).read_spec(permissions(keys))
+    if not (formats := spec.formats):
+        raise InputError(
+            f"{spec.task} has no format to export to. Its weights are in {Run(run).model_folder}."
+        )
     if (format := (format or next(iter(formats))).lower()) not in formats:
         raise InputError(f"There is no format {format} for this run. The formats are: {', '.join(formats)}.")
-    path, keys, suffix = Path(out).expanduser(), parse_overrides(overrides), formats[format]
+    path, suffix = Path(out).expanduser(), formats[format]
     if suffix and path.suffix.lower() != suffix:
         raise InputError(f"--out names the file to write, which ends in {suffix}: {path} does not.")
     if path.resolve().is_relative_to(Run(run).model_folder.resolve()):
@@ -170,11 +195,62 @@ def export(
             raise InputError(
                 f"{place} exists. Choose another --out{', or pass --force' if is_replaceable else ''}."
             )
-    trained = _open(run, keys, reads_training=True)
+    trained = _open(run, keys, model, reads_training=True)
 
     from stoker.commands import exporting
 
     return exporting.export(trained, format, path, options, needs_samples=_names_validation_data(keys))
+
+
+def import_config(file: PathLike, gpus: int | None = None) -> str:
+    """The spec, as YAML with comments, for another trainer's config. `gpus` turn its batch into a global one."""
+    path = Path(file).expanduser()
+    if (conversion := recognising.convert(path, _gpu_count(gpus))) is None:
+        raise recognising.unknown(path)
+    return conversion.text()
+
+
+def report(*runs: PathLike, out: PathLike | None = None) -> Path:
+    """Writes one HTML file: by default a single run's own, or `comparison.html`."""
+    from stoker.reporting.writing import write_report
+
+    folders = list(map(Run, runs))
+    path = Path(out or (folders[0].report_file if len(folders) == 1 else "comparison.html")).expanduser()
+    write_report(folders, path)
+    return path
+
+
+def push(
+    run: PathLike,
+    repository: str,
+    *overrides: Override,
+    public: bool = False,
+    exports: Sequence[str] = (),
+    model: Module = None,
+) -> str:
+    """Uploads the best model, its card and its curves, and `exports` in these formats. Returns the address."""
+    source, keys = Run(run), parse_overrides(overrides)
+    spec = source.read_spec(permissions(keys) | {"run.push_to": repository})
+    source.best_model()
+
+    from stoker.deploy import hub
+
+    with hub.staging(source) as folder:
+        for format in map(str.lower, [exports] if isinstance(exports, str) else exports):
+            suffix = spec.formats.get(format)
+            export(
+                run,
+                keys,
+                format=format,
+                out=folder / "exports" / (f"model{suffix}" if suffix else format),
+                model=model,
+            )
+        return hub.upload(folder, repository, hub.stage(source, spec, repository, folder), public)
+
+
+def schema(task: str | None = None) -> dict[str, Any]:
+    """A JSON Schema of spec files, for editors."""
+    return json_schema(task)
 
 
 def demo(task: str = "classify", folder: PathLike = "runs/demo") -> tuple[Run, list[dict[str, Any]]]:
@@ -211,20 +287,21 @@ def copied_to(out: PathLike | None) -> Iterator[Callable[[dict[str, Any]], dict[
             path.unlink()
 
 
-def _read_spec(source: SpecSource, overrides: tuple[Override, ...]) -> Spec:
-    keys = parse_overrides(overrides)
-    if isinstance(source, Mapping) or source in TASKS:
-        return load_spec(source if isinstance(source, Mapping) else str(source), keys)
-    path = Path(source).expanduser()
-    return asked_again(Run(path), keys) if path.is_dir() else load_spec(path, keys)
+def _gpu_count(gpus: int | None) -> int | None:
+    if gpus is not None and gpus < 1:
+        raise InputError("--gpus is 1 or more.")
+    return gpus
 
 
 def _names_validation_data(keys: Mapping[str, Any]) -> bool:
     return any(key.split(".")[:2] == ["data", "val"] for key in keys)
 
 
-def _open(path: PathLike, keys: dict[str, Any], reads_training: bool = False) -> "TrainedRun":
+def _open(
+    path: PathLike, keys: dict[str, Any], model: Module = None, reads_training: bool = False
+) -> "TrainedRun":
     run = Run(path)
+    keys = with_own(run.summary.get("task"), keys, None, run.origin.settings)
     # The device that trained a model says nothing of the one that uses it.
     anew: dict[str, Any] = {"run.device": None, "run.workers": None}
     if _names_validation_data(keys):
@@ -235,10 +312,10 @@ def _open(path: PathLike, keys: dict[str, Any], reads_training: bool = False) ->
         *(key for key in spec.places() if reads_training and key.startswith("data.train")),
     ]
     for key in keys:
-        if not key.startswith("run.") and ".".join(key.split(".")[:2]) not in known:
+        if key != "task" and not key.startswith("run.") and ".".join(key.split(".")[:2]) not in known:
             raise InputError(f"{key} is settled by training. Here you can set run.* and {', '.join(known)}.")
     run.best_model()
 
     from stoker.commands.using import TrainedRun
 
-    return TrainedRun(run, spec)
+    return TrainedRun(run, spec, model)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import glob
 import io
 import re
 import sys
@@ -17,27 +18,54 @@ from stoker import api, printing
 from stoker.commands.launching import is_first_process
 from stoker.errors import InputError, StokerError, Stopped
 from stoker.files import to_json
+from stoker.spec_schema import keys_of, reference
+from stoker.tasks.registry import TASKS
 from stoker.wording import printable
 
 app = typer.Typer(
     help="Train, validate and export PyTorch models from one small spec. Start with: stoker demo",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _paths(incomplete: str) -> list[str]:
+    found = glob.glob(f"{glob.escape(incomplete)}*")  # noqa: PTH207 (a Path would drop a typed ./)
+    return sorted(path + "/" * Path(path).is_dir() for path in found)
+
+
+def _tasks(incomplete: str) -> list[str]:
+    return [*TASKS, *_paths(incomplete)]
+
+
+def _settings(context: typer.Context, incomplete: str) -> list[str]:
+    key, is_set, value = incomplete.partition("=")
+    if is_set:
+        return [f"{key}={path}" for path in _paths(value)]
+    named = context.params.get("spec") or context.params.get("task")
+    return sorted({f"{key}=" for task in ([named] if named in TASKS else TASKS) for key in keys_of(task)})
+
+
 SpecArgument = Annotated[
-    str, typer.Argument(metavar="SPEC", help="A task's name, a YAML file or a run folder.")
+    str,
+    typer.Argument(
+        metavar="SPEC",
+        help="A task's name, a YAML file, a run folder or another tool's config.",
+        autocompletion=_tasks,
+    ),
 ]
+TaskArgument = Annotated[str, typer.Argument(help=", ".join(TASKS), autocompletion=lambda: list(TASKS))]
+OldGpus = Annotated[int | None, typer.Option(help="The GPUs that another tool's config ran on.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-3.")
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-3.", autocompletion=_settings),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Move an earlier run aside and start again.")]
-Trust = Annotated[bool, typer.Option("--trust", help="Let the model run code of its own.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Let a run or a model run its own code, and upload.")]
 
 
 def _keys(overrides: list[str] | None, trust: bool) -> list[str]:
@@ -60,8 +88,12 @@ def _options(
 
 
 @app.command()
-def demo(task: Annotated[str, typer.Argument()] = "classify") -> None:
-    """Generate a small data set, train, validate and predict, with no network."""
+def demo(task: TaskArgument = "classify") -> None:
+    """Generate a small data set, train, validate and predict, with no network.
+
+    \b
+    Example: stoker demo segment
+    """
     run, predictions = api.demo(task)
     print(printing.outcome(run))
     for prediction in predictions:
@@ -73,13 +105,15 @@ def train(
     spec: SpecArgument,
     overrides: Overrides = None,
     fresh: Fresh = False,
+    gpus: OldGpus = None,
     trust: Trust = False,
 ) -> None:
     """Train a model. The same command again resumes.
 
+    \b
     Example: stoker train classify data.train=photos/train data.val=photos/val run.dir=runs/leaves
     """
-    run = api.train(spec, _keys(overrides, trust), fresh=fresh)
+    run = api.train(spec, _keys(overrides, trust), fresh=fresh, gpus=gpus)
     if is_first_process():
         print(printing.outcome(run))
 
@@ -93,7 +127,11 @@ def check(
     json: AsJson = False,
     trust: Trust = False,
 ) -> None:
-    """Read all the data, list its faults, and print the plan. Leaves no run."""
+    """Read all the data, list its faults, and print the plan. Leaves no run.
+
+    \b
+    Example: stoker check leaves.yaml --gpus 4 --gpu-memory 24
+    """
     result = api.check(spec, _keys(overrides, trust), gpus=gpus, gpu_memory=gpu_memory)
     print(to_json(result) if json else printing.check(result))
     if result["plan"] and not result["plan"]["fits"]:
@@ -110,7 +148,11 @@ def evaluate(
     json: AsJson = False,
     trust: Trust = False,
 ) -> None:
-    """Score a run's model on its validation data, or on data.val=..."""
+    """Score a run's model on its validation data, or on data.val=...
+
+    \b
+    Example: stoker eval runs/leaves data.val=photos/new
+    """
     _print_metrics(api.eval(run, _keys(overrides, trust), checkpoint=checkpoint), json)
 
 
@@ -136,8 +178,12 @@ def predict(
     min_score: Annotated[float | None, typer.Option(help="detect3d: to print and draw a box.")] = None,
     trust: Trust = False,
 ) -> None:
-    """Print one JSON line per input. Without inputs, hold a conversation with a chat model."""
-    overrides = [word for word in inputs or [] if re.match(r"(run|data|model)\.[\w.]+=", word)]
+    """Print one JSON line per input. Without inputs, hold a conversation with a chat model.
+
+    \b
+    Example: stoker predict runs/roads street.jpg --out predicted
+    """
+    overrides = [word for word in inputs or [] if re.match(r"(run|data|model)\.[\w.]+=|task=[\w.]+:", word)]
     inputs = [word for word in inputs or [] if word not in overrides]
     if out and not inputs:
         raise InputError("--out needs inputs. Give files or prompts.")
@@ -180,8 +226,14 @@ def _typed_lines() -> Iterator[str]:
 
 
 @app.command()
-def score(task: str, truth: str, predicted: str, overrides: Overrides = None, json: AsJson = False) -> None:
-    """Score predictions that any tool wrote."""
+def score(
+    task: TaskArgument, truth: str, predicted: str, overrides: Overrides = None, json: AsJson = False
+) -> None:
+    """Score predictions that any tool wrote.
+
+    \b
+    Example: stoker score detect3d kitti/training/label_2 results
+    """
     _print_metrics(api.score(task, truth, predicted, overrides or []), json)
 
 
@@ -199,6 +251,7 @@ def prune(
 ) -> None:
     """Remove whole channels, retrain with the original as teacher, and compare the two.
 
+    \b
     Example: stoker prune runs/roads --ratio 0.8 --out runs/roads-small
     """
     if result := api.prune(run, overrides or [], out=out, ratio=ratio, threshold=threshold, fresh=fresh):
@@ -214,7 +267,11 @@ def latency(
     json: AsJson = False,
     trust: Trust = False,
 ) -> None:
-    """Time inference: the mean and percentiles, after a warm-up."""
+    """Time inference: the mean and percentiles, after a warm-up.
+
+    \b
+    Example: stoker latency leaves.onnx --batch-size 8
+    """
     result = api.latency(model, _keys(overrides, trust), batch_size=batch_size, calls=calls)
     print(to_json(result) if json else printing.latency(result))
 
@@ -235,11 +292,68 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
     trust: Trust = False,
 ) -> None:
-    """Write the best model for another runtime, and compare the two there."""
+    """Write the best model for another runtime, and compare the two there.
+
+    \b
+    Example: stoker export runs/leaves --format onnx --out leaves.onnx
+    """
     keys = _keys(overrides, trust)
     options = {"opset": opset, "batch_size": batch_size, "output": output, "deepstream": deepstream or None}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     print(printing.export(api.export(run, keys, format=format, out=out, dtype=dtype, force=force, **given)))
+
+
+@app.command("import")
+def import_config(file: Annotated[str, typer.Argument(metavar="FILE")], gpus: OldGpus = None) -> None:
+    """Print the spec for a config of TAO UNet, Paddle3D, Firefly, Trainer, LLaMA-Factory or Axolotl.
+
+    \b
+    Example: stoker import train_args.json --gpus 2 > chat.yaml
+    """
+    print(api.import_config(file, gpus), end="")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[str | None, typer.Option(help="The run's report.html, or comparison.html.")] = None,
+) -> None:
+    """Write one HTML file on a run, or on several side by side.
+
+    \b
+    Example: stoker report runs/leaves runs/leaves-small
+    """
+    print(api.report(*runs, out=out))
+
+
+@app.command()
+def push(
+    run: RunArgument,
+    repository: Annotated[str, typer.Argument(metavar="REPO", help="owner/name on the Hub.")],
+    overrides: Overrides = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    export: Annotated[list[str] | None, typer.Option(help="Also upload this format. It may repeat.")] = None,
+    trust: Trust = False,
+) -> None:
+    """Upload the best model, its card and its curves to the Hugging Face Hub.
+
+    \b
+    Example: stoker push runs/leaves me/leaves --export onnx
+    """
+    print(api.push(run, repository, _keys(overrides, trust), public=public, exports=export or ()))
+
+
+@app.command()
+def schema(
+    task: Annotated[str | None, typer.Argument(help="Left out: all tasks.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a table of all keys instead.")] = False,
+) -> None:
+    """Print a JSON Schema of spec files, for editors.
+
+    \b
+    Example: stoker schema > stoker.schema.json
+    """
+    print(reference() if markdown else to_json(api.schema(task), indent=2) + "\n", end="")
 
 
 def _print_metrics(metrics: dict[str, Any], json: bool) -> None:

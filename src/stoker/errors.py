@@ -108,6 +108,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f'This needs the package {error.name}. In stoker\'s folder, run: pip install ".[{extra}]"'
-        ) from error
+        raise missing_extra(str(error.name), extra) from error
+
+
+def missing_extra(package: str, extra: str) -> InputError:
+    return InputError(f'This needs the package {package}. In stoker\'s folder, run: pip install ".[{extra}]"')

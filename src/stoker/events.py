@@ -34,6 +34,14 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Exhibited:
+    """A new best model's scores in detail, and pictures of its work."""
+
+    scores: dict[str, Any]
+    pictures: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Status:
     """Fields of `summary.json` that have changed."""
 
@@ -46,7 +54,7 @@ class Note:
     warning: bool = False
 
 
-Event = Started | Stepped | Scored | Status | Note
+Event = Started | Stepped | Scored | Exhibited | Status | Note
 
 
 class Sink:

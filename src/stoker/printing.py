@@ -9,6 +9,7 @@ from stoker.errors import Fault
 from stoker.runs.folder import Run
 
 MAX_CLASSES_IN_MATRIX = 20
+Rows = list[list[str]]
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
@@ -28,34 +29,58 @@ def outcome(run: Run) -> str:
     return f"{run}: {scores} at step {best['step']} of {summary['steps']}{test}"
 
 
-def metrics(values: dict[str, Any]) -> str:
-    plain = {name: value for name, value in values.items() if not isinstance(value, dict | list)}
-    blocks = [_table([(name, wording.metric(name, value)) for name, value in plain.items()])]
+def plain_rows(values: dict[str, Any]) -> Rows:
+    return [
+        [name, wording.metric(name, value)]
+        for name, value in values.items()
+        if not isinstance(value, dict | list)
+    ]
+
+
+def detail_tables(values: dict[str, Any]) -> dict[str, Rows]:
+    tables = {}
     if per_class := values.get("per_class"):
-        header = ["class", *next(iter(per_class.values()))]
         rows = [[label, *(wording.metric(*item) for item in row.items())] for label, row in per_class.items()]
-        blocks.append(_table([header, *rows]))
-        if "confusion_matrix" in values and len(per_class) <= MAX_CLASSES_IN_MATRIX:
-            counts = [[label, *row] for label, row in zip(per_class, values["confusion_matrix"], strict=True)]
-            blocks.append(_table([["true \\ predicted", *per_class], *counts]))
+        tables["By class"] = [["class", *next(iter(per_class.values()))], *rows]
     if ap := values.get("ap"):
-        blocks.append(_average_precisions(ap, values["min_iou"]))
+        columns = [(points, level) for points in ("R40", "R11") for level in ("easy", "moderate", "hard")]
+        rows = [
+            [
+                f"{name} {kind} at IoU {values['min_iou'][name]:g}",
+                *(f"{own[one][other]:.2%}" for one, other in columns),
+            ]
+            for name, kinds in ap.items()
+            for kind, own in kinds.items()
+            if own
+        ]
+        tables["Average precision"] = [["AP", *map(" ".join, columns)], *rows]
+    return tables
+
+
+def finding_tables(findings: dict[str, Any]) -> dict[str, Rows]:
+    """Each class's part of each split."""
+    return {
+        title: [
+            ["class", *splits],
+            *(
+                [name, *(f"{own[name]:{form}}" for own in splits.values())]
+                for name in next(iter(splits.values()))
+            ),
+        ]
+        for title, key, form in (("Pixels", "pixel_shares", ".2%"), ("Objects", "objects", ","))
+        if (splits := findings.get(key))
+    }
+
+
+def metrics(values: dict[str, Any]) -> str:
+    blocks = [_table(plain_rows(values)), *map(_table, detail_tables(values).values())]
+    if "confusion_matrix" in values and len(per_class := values["per_class"]) <= MAX_CLASSES_IN_MATRIX:
+        counts = [[label, *row] for label, row in zip(per_class, values["confusion_matrix"], strict=True)]
+        blocks.append(_table([["true \\ predicted", *per_class], *counts]))
     blocks += values.get("notes", [])
     if examples := values.get("generations") or values.get("worst"):
         blocks.append("\n".join(map(wording.generation, examples)))
     return "\n\n".join(blocks)
-
-
-def _average_precisions(ap: dict[str, Any], min_iou: dict[str, float]) -> str:
-    rows = [
-        ["AP", *(f"{points} {level}" for points in ("R40", "R11") for level in ("easy", "moderate", "hard"))]
-    ]
-    for name, kinds in ap.items():
-        for kind, own in kinds.items():
-            if own:
-                cells = (f"{value:.2%}" for points in ("R40", "R11") for value in own[points].values())
-                rows.append([f"{name} {kind} at IoU {min_iou[name]:g}", *cells])
-    return _table(rows)
 
 
 def check(result: dict[str, Any]) -> str:
@@ -74,14 +99,9 @@ def check(result: dict[str, Any]) -> str:
             f"of {wording.gigabytes(plan['device_memory_bytes'])} in each process{host}",
             f"Time    roughly {wording.duration(plan['seconds'])}",
         ]
-    if shares := result.get("pixel_shares"):
-        rows = [[name, *(f"{own[name]:.2%}" for own in shares.values())] for name in shares["train"]]
-        lines.append("Pixels  " + indent(_table([["class", *shares], *rows]), " " * 8).lstrip())
-    if objects := result.get("objects"):
-        rows = [
-            [name, *(f"{own[name]:,}" for own in objects.values())] for name in next(iter(objects.values()))
-        ]
-        lines.append("Objects " + indent(_table([["class", *objects], *rows]), " " * 8).lstrip())
+    lines += [
+        f"{title:8}{indent(_table(rows), ' ' * 8).lstrip()}" for title, rows in finding_tables(result).items()
+    ]
     lines.append(f"Faults  {len(result['faults']) or 'none'}")
     lines += [f"  {Fault(**fault)}" for fault in result["faults"]]
     if "example" in result:

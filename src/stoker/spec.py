@@ -21,6 +21,9 @@ from pydantic import (
 )
 
 SPLITS = ("train", "val", "test")
+OWN_MODEL = "python:"  # begins the model.name of a module that was given from Python
+UPLOAD_KEYS = ("run.push_to", "run.log_to")
+REPOSITORY = r"^([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}$"
 MODEL_MARKS = ("config.json", "adapter_config.json", "spec.yaml")
 BITSANDBYTES_OPTIMIZERS = ("adamw_8bit", "paged_adamw", "paged_adamw_8bit")
 
@@ -51,11 +54,19 @@ def _name_or_folder(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def one_or_more(item: Any) -> BeforeValidator:
+    """A single value stands for a list of one."""
+    return BeforeValidator(
+        lambda value: value if isinstance(value, list | tuple) else [value], item | list[item]
+    )
+
+
 SpecPath = Annotated[Path, BeforeValidator(absolute_path)]
 ModelName = Annotated[str, BeforeValidator(_name_or_folder)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Factor = Annotated[float, Field(gt=0, le=1)]
 Auto = Literal["auto"]
+Tracker = Literal["mlflow", "wandb"]
 
 
 class Section(BaseModel):
@@ -118,7 +129,11 @@ def _shorten_sources(sources: list[Source]) -> Any:
     return items[0] if len(items) == 1 else items or "none"
 
 
-Sources = Annotated[list[Source], BeforeValidator(_expand_sources), PlainSerializer(_shorten_sources)]
+Sources = Annotated[
+    list[Source],
+    BeforeValidator(_expand_sources, str | Source | list[str | Source]),
+    PlainSerializer(_shorten_sources),
+]
 
 
 class DataSection(Section):
@@ -174,6 +189,7 @@ class TrainSection(Section):
 
     schedule: Literal["constant", "linear", "cosine", "step", "exponential"] | None = None
     warmup: NonNegativeFloat = 0.1
+    warmup_shape: Literal["linear", "log"] = "linear"
     lr_floor: Share = 0.0
     decay_rate: Factor = 0.1
     decay_steps: PositiveInt | list[PositiveInt] | None = None
@@ -209,6 +225,8 @@ class RunSection(Section):
     timeout: PositiveFloat | Auto = "auto"
     workers: NonNegativeInt | Auto = "auto"
     cache_gb: NonNegativeFloat = 20.0
+    push_to: Annotated[str, Field(pattern=REPOSITORY)] | None = None
+    log_to: Annotated[list[Tracker], one_or_more(Tracker)] = Field(default_factory=list)
     trust: bool = Field(default=False, exclude=True)  # never read from a file, and never written to one
 
 

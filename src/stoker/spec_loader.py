@@ -11,7 +11,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from stoker.errors import DataError, InputError, suggest
-from stoker.spec import FileText, Spec
+from stoker.spec import UPLOAD_KEYS, FileText, Spec
+from stoker.tasks import registry
 from stoker.tasks.registry import TASKS, spec_type
 
 Override = str | Mapping[str, Any] | Iterable[str]
@@ -36,6 +37,17 @@ ALIASES = {
 }
 
 
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise DataError(path, f"a spec is at most {MAX_BYTES >> 20} MB", "Give a YAML spec, not data")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise DataError(path, "not UTF-8 text", "Save it as UTF-8") from None
+    except OSError as error:
+        raise DataError(path, str(error.strerror).lower(), "Check the path") from None
+
+
 class SpecFile:
     """YAML whose scalars stay text, so that the spec's types decide what `1e-3`, `no` or `007` mean."""
 
@@ -57,13 +69,7 @@ class SpecFile:
 
     @classmethod
     def read(cls, path: Path) -> "SpecFile":
-        if path.stat().st_size > MAX_BYTES:
-            raise DataError(path, f"a spec is at most {MAX_BYTES >> 20} MB", "Give a YAML spec, not data")
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise DataError(path, "not UTF-8 text", "Save it as UTF-8") from None
-        file = cls(text, str(path), path.parent.resolve())
+        file = cls(read_text(path), str(path), path.parent.resolve())
         if not isinstance(file.tree, dict):
             raise DataError(path, "not a spec", "Write keys such as `task: classify`, one to a line")
         return file
@@ -102,13 +108,13 @@ def parse_overrides(overrides: Iterable[Override]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for override in overrides:
         if isinstance(override, Mapping):
-            keys |= _dotted(override)
+            keys |= dotted(override)
         elif isinstance(override, str):
             key, _, value = override.partition("=")
             if not key or not value:
                 raise InputError(f"{override!r} is not a setting. Write key=value, as in train.lr=1e-3.")
             is_yaml = value[:1] + value[-1:] in ("[]", "{}") or value == "null"
-            keys |= _dotted({key: SpecFile(value, key, Path.cwd()).tree if is_yaml else value})
+            keys |= dotted({key: SpecFile(value, key, Path.cwd()).tree if is_yaml else value})
         else:
             keys |= parse_overrides(override)
     return keys
@@ -118,12 +124,12 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
     """`source` is a task's name, a YAML file or a mapping."""
     file = None
     if isinstance(source, Mapping):
-        base = _dotted(source)
+        base = dotted(source)
     elif source in TASKS:
         base = {"task": source}
     elif Path(source).is_file():
         file = SpecFile.read(Path(source))
-        base = _dotted(file.tree)
+        base = dotted(file.tree)
         if "run.trust" in base:
             line = file.lines.get("run.trust")
             raise DataError(file.name, "a file cannot set run.trust", "Remove it, and pass --trust", line)
@@ -137,7 +143,23 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         raise InputError(f"{file.name if file else 'The spec'} names no task. Add `task: classify`.")
     if task != base.get("task", task):
         raise InputError(f"The spec's task is {base['task']}, and task={task} contradicts it.")
-    schema = spec_type(task := str(task).lower())
+    task = str(task) if ":" in str(task) else str(task).lower()
+    # A run's own spec may come from a stranger.
+    is_stored = (
+        file is not None
+        and Path(file.name).with_name("summary.json").exists()
+        and Path(file.name).name == "spec.yaml"
+    )
+    is_trusted = not is_stored or str(overrides.get("run.trust")).lower() in ("true", "1", "yes")
+    for key in () if is_trusted else UPLOAD_KEYS:
+        base.pop(key, None)
+    if registry.is_unasked_code(task):
+        if not (is_trusted or "task" in overrides):
+            raise InputError(
+                f"This run's task is code of someone's own. To run it, add task={task} or --trust."
+            )
+        registry.import_own(task, Path(file.name).parent.resolve() if file and not is_stored else Path.cwd())
+    schema = spec_type(task)
 
     for key, value in overrides.items():
         if value != base.get(key):
@@ -152,7 +174,7 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         raise InputError(_explain(error, schema, file, overrides)) from None
 
 
-def _dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for key, value in tree.items():
         if key in SECTIONS and (value is None or isinstance(value, Mapping)):

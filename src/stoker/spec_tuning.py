@@ -15,7 +15,7 @@ def _on_or_off(value: Any) -> Any:
     return {"none": None, "false": None, "true": {}}.get(str(value).lower(), value)
 
 
-Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed, str | list[str])]
 
 
 class Lora(Section):
@@ -27,7 +27,7 @@ class Lora(Section):
 
 LoraOrNone = Annotated[
     Lora | None,
-    BeforeValidator(_on_or_off),
+    BeforeValidator(_on_or_off, Lora | Literal["none"] | bool),
     PlainSerializer(lambda lora: lora.model_dump(mode="json") if lora else "none"),
 ]
 

@@ -19,7 +19,9 @@ MAX_SIDE = 8192
 Side = Annotated[int, Field(ge=8, le=MAX_SIDE)]
 ImageSize = Annotated[
     tuple[Side, Side],
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value, value)),
+    BeforeValidator(
+        lambda value: value if isinstance(value, list | tuple) else (value, value), Side | tuple[Side, Side]
+    ),
     PlainSerializer(lambda size: size[0] if size[0] == size[1] else list(size)),
 ]
 Zoom = Annotated[float, Field(ge=0.25, le=4)]
@@ -28,10 +30,6 @@ RESERVED_ARGS = (
     *("pretrained", "checkpoint", "cache_dir", "model_name", "num_classes", "in_chans", "img_size"),
     *("encoder_name", "encoder_weights", "classes", "in_channels", "activation", "aux_params"),
 )
-
-
-def listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def typed_args(args: dict[str, Any]) -> dict[str, Any]:

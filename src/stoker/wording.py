@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 
 EXCERPT = 160
+# Words in the names of the metrics that are shares.
+SHARES = frozenset("accuracy precision recall f1 iou miou wer cer match moderate depth".split())  # noqa: SIM905
 
 
 def duration(seconds: float) -> str:
@@ -24,12 +26,16 @@ def counted(count: int, noun: str) -> str:
 
 
 def metric(name: str, value: float | None) -> str:
-    """A count as it is, a loss or perplexity to four places, and any other metric as a percentage."""
+    """A count as it is, a share as a percentage, and anything else to four places."""
     if value is None:
         return "n/a"
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value:.4f}" if name.endswith(("loss", "perplexity")) else f"{value:.2%}"
+    return f"{value:.2%}" if is_share(name) else f"{value:.4f}"
+
+
+def is_share(name: str) -> bool:
+    return not name.endswith("loss") and any(word in SHARES for word in name.split("_"))
 
 
 def metrics(values: Mapping[str, float], *names: str) -> str:

@@ -21,13 +21,13 @@ from stoker.errors import DataError, InputError
 from stoker.hardware import Device, choose_device
 from stoker.spec import Spec
 from stoker.tasks.protocol import Data, Task
-from stoker.tasks.registry import task_type
+from stoker.tasks.registry import build_task
 
 
-def check(spec: Spec, gpus: int | None, gpu_memory: float | None) -> dict[str, Any]:
+def check(spec: Spec, gpus: int | None, gpu_memory: float | None, module: Any) -> dict[str, Any]:
     is_described = bool(gpus or gpu_memory)
     hardware = _described(spec, gpus, gpu_memory) if is_described else _present(spec)
-    task = task_type(spec.task)(spec)
+    task = build_task(spec, module=module)
     result: dict[str, Any] = {
         "ok": False,
         "parameters": None,

@@ -90,7 +90,10 @@ def _calibration(trained: TrainedRun) -> Iterator[Inputs]:
         setattr(spec.data, key.replace("train", "val"), getattr(spec.data, key))
     spec.data.limit, spec.data.skip_bad = CALIBRATION_IMAGES, True
     try:
-        require_clean(data := type(trained.task)(spec, earlier(trained.run)).read_validation(), spec)
+        require_clean(
+            data := type(trained.task)(spec, earlier(trained.run), trained.task.module).read_validation(),
+            spec,
+        )
     except InputError as error:
         raise InputError(f"int8 is calibrated on the training data: give data.train=... {error}") from None
     samples = data.splits["val"]

@@ -16,6 +16,8 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from stoker.engine.signals import StopSignals
 from stoker.errors import Failure, InputError, OutOfMemory
 from stoker.runs.records import record_failure
@@ -110,12 +112,13 @@ def _attempt(job: Job, count: int, context: Any, signals: StopSignals) -> Failur
     from stoker.commands import rank
 
     processes: list[BaseProcess] = []
+    packed = cloudpickle.dumps(job)  # pickle would only name a class of the user's script or notebook
     with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(count)]
         try:
             for number, (_, sender) in enumerate(pipes):
                 seat = rank.Seat(number, count, f"{folder}/store", os.getpid())
-                process = context.Process(target=rank.join_launcher, args=(job, seat, sender))
+                process = context.Process(target=rank.join_launcher, args=(packed, seat, sender))
                 with _main_hidden():
                     process.start()
                 processes.append(process)

@@ -5,6 +5,8 @@ from typing import Any
 
 from stoker.errors import InputError
 from stoker.runs.folder import LENGTH_KEYS, Run
+from stoker.runs.resuming import permissions
+from stoker.spec import OWN_MODEL
 from stoker.spec_vision import VisionSpec
 
 # The original's choices that hold for the retraining, though it did not make them itself.
@@ -16,7 +18,9 @@ HOLDOUT_KEYS = ("train.seed", "data.holdout", "data.limit")
 
 def retraining_keys(original: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The spec under the user's own overrides."""
-    spec = original.read_spec({})
+    spec = original.read_spec(permissions(overrides))
+    if spec.model.name.startswith(OWN_MODEL):
+        raise InputError(f"{original} trained a module from Python, which cannot be pruned.")
     if not isinstance(spec, VisionSpec):
         raise InputError(f"{original} is a {spec.task} run. Only the tasks on images can be pruned.")
     original.best_model()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -18,6 +19,7 @@ from stoker.engine.team import Team
 from stoker.errors import Failure, Stopped
 from stoker.runs.records import record_failure
 from stoker.runs.resuming import Job
+from stoker.tasks.registry import register
 
 AUTO_TIMEOUT = 1800
 
@@ -29,7 +31,7 @@ class Seat(NamedTuple):
     launcher: int
 
 
-def join_launcher(job: Job, seat: Seat, report: Connection) -> NoReturn:
+def join_launcher(packed_job: bytes, seat: Seat, report: Connection) -> NoReturn:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # a fork has the launcher's handlers
     exit_with(seat.launcher)
@@ -43,6 +45,9 @@ def join_launcher(job: Job, seat: Seat, report: Connection) -> NoReturn:
         _exit(1)
 
     try:
+        job = cloudpickle.loads(packed_job)
+        if job.own_task:
+            register(job.own_task, job.asked.task)
         team = Team(seat.rank, seat.size, seat.rank, seat.size, dist.FileStore(seat.store_file, -1), True)
         _train_watched(job, team, "127.0.0.1", end)
     except Stopped as stop:

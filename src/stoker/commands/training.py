@@ -1,6 +1,8 @@
 """Wires a task, the engine and a run folder together, in each process of a run."""
 
 import platform
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -25,11 +27,13 @@ from stoker.errors import Failure, InputError, Stopped
 from stoker.events import Reporter, Sink, Status
 from stoker.files import full_disk_explained
 from stoker.hardware import choose_device, is_out_of_memory
+from stoker.reporting.writing import Report
 from stoker.runs import opening
 from stoker.runs.display import screen
 from stoker.runs.records import failure_fields
 from stoker.runs.resuming import WAYS_OUT, Job, lengthening, require_same_data
-from stoker.tasks.registry import task_type
+from stoker.runs.trackers import TRACKERS
+from stoker.tasks.registry import build_task
 
 ESTIMATE_TOLERANCE = 1.25  # a plan within this much of the memory gets its try
 
@@ -53,7 +57,7 @@ class _Attempt:
         self._device = choose_device(run.device, run.precision, among)
         if team.size > 1:
             stack.enter_context(team.connected(self._device))
-        self._task = task_type(self._spec.task)(self._spec, earlier(job.run) if self._resuming else None)
+        self._task = build_task(self._spec, earlier(job.run) if self._resuming else None, job.module)
         with team.pulse.resting():
             self._data = self._task.prepare()
             require_clean(self._data, self._spec)
@@ -105,7 +109,8 @@ class _Attempt:
             except Stopped as stop:
                 report(Status({"status": "stopped"}))
                 return stop
-        report(Status({"status": "finished"}))
+        with team.pulse.resting():  # a last upload may take long
+            report(Status({"status": "finished"}))
         return None
 
     def _require_agreement(self) -> None:
@@ -195,11 +200,29 @@ class _Attempt:
             learner.model
         )
         self._summary |= {"layout": layout._asdict(), "hardware": self._hardware()}
+        if not re.fullmatch(r"[0-9a-f]{16}", str(self._summary.get("id"))):
+            self._summary["id"] = secrets.token_hex(8)
         if self._resuming:
             opening.go_on(run, spec, self._summary)
         elif moved := opening.begin(self._job, spec, self._data.digests, self._stack):
             self._data.notes.append(f"Moved the earlier run to {moved}.")
-        return opening.open_sinks(run, spec, self._summary, self._stack)
+        return [
+            *opening.open_sinks(run, spec, self._summary, self._stack),
+            Report(run),
+            *self._open_uploads(),
+        ]
+
+    def _open_uploads(self) -> Iterator[Sink]:
+        """They tell of failures on the screen only: a client's message may hold a token."""
+        run, spec, report = self._run, self._spec, Reporter(self._screens)
+        for name in dict.fromkeys(spec.run.log_to):
+            yield self._stack.enter_context(
+                closing(TRACKERS[name](spec, run.path.name, self._summary["id"], report.warn))
+            )
+        if spec.run.push_to:
+            from stoker.deploy.pushing import Pusher
+
+            yield self._stack.enter_context(closing(Pusher(run, spec, report)))
 
     def _hardware(self) -> dict[str, Any]:
         device = self._device
@@ -236,8 +259,10 @@ class _Attempt:
         )
         for note in data.notes:
             report.note(note)
-        for warning in [*data.warnings, *doubts(spec.train, plan, planner, layout)]:
+        for warning in (warnings := [*data.warnings, *doubts(spec.train, plan, planner, layout)]):
             report.warn(warning)
+        findings = {name: value for name, value in data.findings.items() if name != "example"}
+        report(Status({"findings": findings | {"notes": data.notes, "warnings": warnings}}))
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from stoker.runs.display import screen
 from stoker.runs.folder import Run
 from stoker.spec import Spec
 from stoker.tasks.protocol import Batch, Metrics, Predictor, Samples, Task
-from stoker.tasks.registry import task_type
+from stoker.tasks.registry import build_task
 from stoker.tasks.vision import VisionTask
 
 
@@ -36,9 +36,9 @@ def spread(samples: Samples, count: int) -> Batch:
 
 
 class TrainedRun:
-    def __init__(self, run: Run, spec: Spec) -> None:
+    def __init__(self, run: Run, spec: Spec, module: Any = None) -> None:
         self.run, self.spec = run, spec
-        self.task: Task = task_type(spec.task)(spec, earlier(run))
+        self.task: Task = build_task(spec, earlier(run), module)
         self.report = Reporter([screen(spec.train.metric)])
         self.model = self.task.load_model(run.best_model())
 
@@ -109,7 +109,7 @@ class TrainedRun:
         with network.device.session():
             return validate(
                 network, samples, self._pass_size(), lambda fault: self.report.warn(f"Skipped {fault}")
-            )
+            ).metrics
 
     def _device(self) -> Device:
         device = choose_device(self.spec.run.device, self.spec.run.precision)

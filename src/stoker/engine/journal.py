@@ -87,7 +87,10 @@ class Journal:
         if name in progress.untuned and name in best:
             before, after = progress.untuned[name], best[name]
             change = f"{name} went from {wording.metric(name, before)} to {wording.metric(name, after)}"
-            if task.merit(name, after) > task.merit(name, before):
+            self._report(
+                Status({"beats_untuned": (is_better := task.merit(name, after) > task.merit(name, before))})
+            )
+            if is_better:
                 self._report.note(f"With tuning, {change}.")
             else:
                 self._report.warn(f"The untuned model is no worse: {change}. Check the data and train.lr.")

@@ -14,11 +14,11 @@ from stoker.engine.loading import largest_pass
 from stoker.engine.plan import Plan
 from stoker.engine.shards import State
 from stoker.engine.signals import StopSignals
-from stoker.engine.validation import numbers, validate
+from stoker.engine.validation import Validated, numbers, validate
 from stoker.engine.weights import frozen_names, require_finite
 from stoker.errors import OutOfMemory, StokerError, Stopped
-from stoker.events import Reporter, Scored, Started, Status
-from stoker.tasks.protocol import Metrics, Samples, Step
+from stoker.events import Exhibited, Reporter, Scored, Started, Status
+from stoker.tasks.protocol import Samples, Step
 
 
 class Loop:
@@ -101,18 +101,22 @@ class Loop:
         began, step = time.monotonic(), self.progress.step
         self.network.agree_on_buffers()
         with self.learner.average.applied():
-            metrics = self._score("val", lambda: bool(self.team.highest(self.signals.received or 0)[0]))
+            metrics, totals = self._score(
+                "val", lambda: bool(self.team.highest(self.signals.received or 0)[0])
+            )
             if not metrics:
                 return
             if step:
                 self.best.offer(step, metrics)
         self.network.device.release_memory()
-        self.journal.add_validation(time.monotonic() - began)
         is_best = (self.best.scores or {}).get("step") == step
+        if is_best and self.team.leads:
+            self.report(Exhibited(metrics, self.network.task.pictures(totals, self.splits["val"])))
+        self.journal.add_validation(time.monotonic() - began)
         self.journal.report_scores(metrics, is_best)
         self.journal.report_status(self.best.scores)
 
-    def _score(self, split: str, is_stopped: Callable[[], bool] = bool) -> Metrics:
+    def _score(self, split: str, is_stopped: Callable[[], bool] = bool) -> Validated:
         samples, fitted = self.splits[split], self.fitted
         return fitted.retried(
             lambda: validate(self.network, samples, fitted.layout.micro_batch, self.journal.skip, is_stopped),
@@ -156,7 +160,7 @@ class Loop:
         self.journal.review(best, self.network.task)
         if "test" in self.splits:
             self.best.restore()
-            metrics = numbers(self._score("test"))
+            metrics = numbers(self._score("test").metrics)
             self.report(Scored(best["step"], "test", metrics, is_best=False))
             self.report(Status({"test": metrics}))
         self.journal.report_status(best)

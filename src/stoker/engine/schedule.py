@@ -14,9 +14,14 @@ def rate_factor(train: TrainSection, step: Step) -> float:
     """The share of its peak rate that each group uses in this step. Neither end of a run is wasted at 0."""
     warmup = warmup_steps(train, step.total)
     if step.number <= warmup:
-        return step.number / warmup
+        return (
+            math.log(step.number, warmup)
+            if train.warmup_shape == "log" and warmup > 1
+            else step.number / warmup
+        )
     done = step.number - 1
-    progress = (done - warmup) / (step.total - warmup)
+    end = train.decay_steps if isinstance(train.decay_steps, int) else step.total
+    progress = min(1, (done - warmup) / max(1, end - warmup))
     match train.schedule, train.decay_steps:
         case "linear", _:
             decay = 1 - progress

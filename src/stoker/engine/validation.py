@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.engine.loading import Share, ValidationPasses, load
 from stoker.engine.network import Network
@@ -14,14 +14,19 @@ from stoker.tasks.protocol import Metrics, Samples
 PASSES_PER_WORKER = 8  # fewer do not repay a worker's start
 
 
+class Validated(NamedTuple):
+    metrics: Metrics
+    totals: dict[str, Any]
+
+
 def validate(
     network: Network,
     samples: Samples,
     micro_batch: int,
     skip: Callable[[Fault], None],
     is_stopped: Callable[[], bool] = bool,
-) -> Metrics:
-    """Returns nothing if `is_stopped`, which all processes ask before each pass."""
+) -> Validated:
+    """Both parts are empty if `is_stopped`, which all processes ask before each pass."""
     task, team, device = network.task, network.team, network.device
     passes = ValidationPasses(samples, Share(samples.validation_pass(micro_batch), team.rank, team.size))
     workers = min(worker_count(task.spec, device, team.local_size), len(passes) // PASSES_PER_WORKER)
@@ -30,7 +35,7 @@ def validate(
     with network.evaluating(), closing(load(passes, range(len(passes)), workers, device)) as batches:
         for batch in batches:
             if is_stopped():
-                return {}
+                return Validated({}, {})
             faults += batch.skipped
             if batch.tensors:
                 values = network.evaluate(task.measure, batch)
@@ -44,7 +49,7 @@ def validate(
     if showcase := samples.showcase():
         with network.evaluating():
             metrics["generations"] = network.evaluate(task.illustrate, showcase)
-    return metrics
+    return Validated(metrics, totals)
 
 
 def _added(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

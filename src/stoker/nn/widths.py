@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from timm.layers import Attention
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -59,6 +58,8 @@ def narrow(model: nn.Module, shapes: Shapes, keeping_rows: Collection[str] = ())
 
 def restate_widths(model: nn.Module) -> None:
     """Makes each layer's stated sizes those of its weights."""
+    from timm.layers import Attention  # timm takes a second to load, and only some tasks need it
+
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.out_features, module.in_features = module.weight.shape

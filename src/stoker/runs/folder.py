@@ -50,6 +50,8 @@ class Run:
         self.origin_file = self.path / "origin.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.log_file = self.path / "train.log"
+        self.report_file = self.path / "report.html"
+        self.exhibits_file = self.path / "exhibits.json"
         self.model_folder = self.path / "model"
         self.checkpoints_folder = self.path / "checkpoints"
         self.tensorboard_folder = self.path / "tensorboard"
@@ -67,7 +69,7 @@ class Run:
     def named_after(cls, spec: Spec) -> "Run":
         given = spec.computed(only_given=True)
         digest = xxhash.xxh3_64_hexdigest(json.dumps(given, sort_keys=True).encode())
-        return cls(Path("runs") / f"{spec.task}-{digest[:8]}")
+        return cls(Path("runs") / f"{spec.task.rpartition(':')[2].lower()}-{digest[:8]}")
 
     def exists(self) -> bool:
         return self.spec_file.is_file() and self.summary_file.is_file()

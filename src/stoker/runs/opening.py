@@ -53,6 +53,6 @@ def _running(summary: dict[str, Any]) -> dict[str, Any]:
     kept = {
         key: value
         for key, value in summary.items()
-        if key not in ("error", "test", "seconds_after_best", "pruning")
+        if key not in ("error", "test", "seconds_after_best", "pruning", "beats_untuned")
     }
     return kept | {"status": "running", "versions": versions}

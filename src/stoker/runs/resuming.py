@@ -9,6 +9,7 @@ from stoker.errors import InputError
 from stoker.runs.folder import LENGTH_KEYS, Run, given_keys
 from stoker.spec import SPLITS, Spec
 from stoker.spec_loader import load_spec
+from stoker.tasks.registry import own_task
 
 WAYS_OUT = "Pass --fresh to move it aside and start again, or choose another run.dir."
 
@@ -21,10 +22,12 @@ class Job:
     asked: Spec
     replaces: int | None = None  # the stamp of the run that --fresh moves aside, which it does only once
     layout: dict[str, Any] | None = None  # the one to take, after another has run out of memory
+    module: Any = None  # the user's own network
+    own_task: Any = None  # the class, for processes that have yet to meet it
 
     @classmethod
-    def of(cls, run: Run, asked: Spec, fresh: bool) -> "Job":
-        job = cls(run, asked, _stamp(run) if fresh else None)
+    def of(cls, run: Run, asked: Spec, fresh: bool, module: Any = None) -> "Job":
+        job = cls(run, asked, _stamp(run) if fresh else None, module=module, own_task=own_task(asked.task))
         job.spec()  # refuses other settings at once
         return job
 
@@ -40,9 +43,14 @@ def _stamp(run: Run) -> int | None:
     return run.spec_file.stat().st_mtime_ns if run.exists() else None
 
 
+def permissions(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the user's keys that let a run's spec run code or upload."""
+    return {key: keys[key] for key in ("task", "run.trust") if key in keys}
+
+
 def asked_again(run: Run, overrides: Mapping[str, Any]) -> Spec:
     """What the run's user asked for, with any edits to `spec.yaml` and no filled-in defaults."""
-    stored, origin = run.read_spec({}), run.origin
+    stored, origin = run.read_spec(permissions(overrides)), run.origin
     keys = {
         key: value
         for key, value in stored.computed().items()

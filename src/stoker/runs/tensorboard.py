@@ -12,9 +12,9 @@ from stoker.events import Event, Scored, Sink, Started, Stepped
 
 
 class TensorBoard(Sink):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, suffix: str | None = None) -> None:
         folder.mkdir(exist_ok=True)
-        file = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        file = folder / f"events.out.tfevents.{suffix or f'{time.time():.6f}.{os.getpid()}'}"
         self._writer = RecordWriter(file.open("xb", buffering=0))
         self._write(0, file_version="brain.Event:2")
 

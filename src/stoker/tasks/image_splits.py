@@ -1,12 +1,15 @@
 """Splits of decoded images: where a sample lies, which ones are held out, and which occur twice."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from PIL import Image
 
 from stoker.media.encoded import BadFile, Encoded
 from stoker.media.images import decode_sized
@@ -16,7 +19,7 @@ from stoker.spec import Spec
 from stoker.tasks.protocol import Samples, Step
 from stoker.tasks.vision import size_at
 
-SIZES_SAMPLED = 15
+SIZES_SAMPLED, SHOWN = 15, 4
 
 
 @dataclass
@@ -62,6 +65,20 @@ class StoredImages(Samples, Generic[PartType]):
     def name(self, index: int) -> str:
         part, position = self.locate(index)
         return part.images.files.name(part.images.rows[position])
+
+    def picture(self, index: int) -> Image.Image | None:
+        """As it is cached."""
+        part, position = self.locate(index)
+        with suppress(BadFile):
+            return Image.fromarray(part.images.values(position))
+        return None
+
+    def is_shown(self, index: int) -> bool:
+        """A few samples from all over the split illustrate a report."""
+        return index % math.ceil(len(self) / SHOWN) == 0
+
+    def short_name(self, index: int) -> str:
+        return "/".join(PurePath(self.name(index)).parts[-2:])
 
     def locate(self, index: int) -> tuple[PartType, int]:
         number = int(np.searchsorted(self._starts, index, side="right")) - 1

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from stoker.errors import Fault, InputError
 from stoker.hardware import Device
 from stoker.nn.blocks import repeated_blocks
+from stoker.nn.widths import load_weights, save_weights
 from stoker.spec import Spec
+from stoker.spec_own import OwnSpec
 
 Metrics = dict[str, Any]  # numbers at the top level are logged; lists and mappings are detail
 
@@ -170,10 +172,12 @@ class Predictor(ABC):
 
 
 class Task(ABC):
+    spec_type: ClassVar[type[Spec]] = OwnSpec  # of a task of the user's own
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)  # of the other metrics, more is
     scores_untuned: ClassVar[bool] = False  # whether the model is validated before its first step
 
-    def __init__(self, spec: Spec, earlier: Earlier | None = None) -> None:
+    def __init__(self, spec: Spec, earlier: Earlier | None = None, module: nn.Module | None = None) -> None:
+        self.module = module  # the user's own network
         self.spec, self.earlier = spec, earlier or Earlier(None, {})
         # The Hub commit of the initial weights. `build_model` loads this one if it is set, else sets it.
         self.revision: str | None = None
@@ -182,17 +186,17 @@ class Task(ABC):
     def prepare(self) -> Data:
         """Scans every split, and fills in the spec's open keys from the data and the model."""
 
-    @abstractmethod
     def read_validation(self) -> Data:
         """Scans just what validation needs. The spec is already filled in."""
+        return self.prepare()
 
     @abstractmethod
     def build_model(self, initial_weights: bool) -> nn.Module:
         """Without `initial_weights` nothing is downloaded, and it works on the meta device."""
 
-    @abstractmethod
     def layers(self, model: nn.Module) -> list[list[str]]:
         """Parameter names by depth, input first. The last layer is the new, untrained one."""
+        return [[name for name, _ in model.named_parameters()]]
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """What is sharded and recomputed one by one, input first. Each pass calls each of them once."""
@@ -227,25 +231,33 @@ class Task(ABC):
         """The `input`, `expected` and `output` of each sample of a showcase. All processes run it alike."""
         return []
 
+    def pictures(self, totals: dict[str, Any], samples: Any) -> list[dict[str, Any]]:
+        """Thumbnails for the report, from what `measure` kept of these validation samples."""
+        return []
+
     def saved_names(self, model: nn.Module) -> list[str]:
         """The tensors that `save_model` is given."""
         return list(model.state_dict())
 
-    @abstractmethod
     def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Runs on a thread beside training, so it must not draw from torch's global generator."""
+        save_weights(weights, folder, is_pruned=False)
 
-    @abstractmethod
-    def load_model(self, folder: Path) -> nn.Module: ...
+    def load_model(self, folder: Path) -> nn.Module:
+        with torch.random.fork_rng([]):
+            load_weights(model := self.build_model(initial_weights=False), folder)
+        return model
 
-    @abstractmethod
-    def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor: ...
+    def predictor(self, model: nn.Module, device: Device, batch_size: int) -> Predictor:
+        raise InputError(
+            f"{type(self).__name__} has no `predictor`. Give it one, or load model/model.safetensors."
+        )
 
     def export(self, model: nn.Module, job: Export) -> dict[str, Any]:
         """Writes a format of the task's own, and says how it compared in its `runtime`."""
         raise NotImplementedError
 
     @staticmethod
-    @abstractmethod
     def write_demo(folder: Path) -> tuple[dict[str, Any], list[Any]]:
         """Generates data. Returns the spec's keys for training on it, and inputs to predict."""
+        raise NotImplementedError

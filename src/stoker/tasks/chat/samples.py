@@ -1,5 +1,7 @@
 """A split's examples, as the engine asks for them."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from stoker.tasks.chat.store import TokenStore
 from stoker.tasks.protocol import Batch, Samples, Step, Unit
 
 AMPLE_CPU_TOKENS = 2048
+ANSWERS_READ, MOST_CHOICES = 1000, 30
 TEXT_PROMPT = 16  # tokens of a plain text that a showcase goes on from
 
 
@@ -74,6 +77,17 @@ class ChatSamples(Samples):
 
     def showcase(self) -> Batch | None:
         return Batch({}, 0, facts={"pairs": self.openings(self._shown)}) if self._shown else None
+
+    def chance_loss(self) -> float | None:
+        """Where there are only a few answers, as in multiple choice: the loss of guessing among them."""
+        examples = map(
+            self.example, np.unique(np.linspace(0, len(self) - 1, min(len(self), ANSWERS_READ)).astype(int))
+        )
+        answers = Counter(tuple(tokens[trained.astype(bool)].tolist()) for tokens, trained in examples)
+        if not 1 < len(answers) <= min(MOST_CHOICES, answers.total() / 2):
+            return None
+        surprise = sum(count * math.log(answers.total() / count) for count in answers.values())
+        return surprise / sum(count * len(answer) for answer, count in answers.items())
 
     def openings(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """First prompts with their answers, from the shorter half of the examples."""

@@ -16,6 +16,7 @@ from stoker.tasks.chat.blueprint import ChatBlueprint, text_blocks
 from stoker.tasks.chat.fast import is_fast
 from stoker.tasks.chat.paths import path_for
 from stoker.tasks.chat.predictor import ChatPredictor
+from stoker.tasks.chat.samples import ChatSamples
 from stoker.tasks.chat.sampling import Answers
 from stoker.tasks.chat.spec import ChatSpec
 from stoker.tasks.chat.splits import SplitReader, first_rows, open_records
@@ -73,6 +74,8 @@ class Chat(Task):
         reader.tell_what_changed()
         data = reader.data
         data.splits = {"train": train} | data.splits
+        if isinstance(val := data.splits.get("val"), ChatSamples) and (chance := val.chance_loss()):
+            data.findings["chance_loss"] = chance
         data.digests = {"day": self._day, "revision": self.revision or "", "dtype": str(blueprint.base.dtype)}
         data.notes.insert(0, self._described())
         width = blueprint.empty.get_input_embeddings().weight.shape[1]

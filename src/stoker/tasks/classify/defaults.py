@@ -79,7 +79,7 @@ def fill_optimization(spec: ClassifySpec, skeleton: Any, samples: int) -> None:
             train.fill(schedule="linear", betas=(0.8, 0.95))
     else:
         # Transformers and their kin take smaller steps, the wider they are.
-        lr = (2e-4 if pretrained else 1e-3) * math.sqrt(192 / max(192, skeleton.num_features))
+        lr = (2e-4 if pretrained else 1e-3) * math.sqrt(192 / max(192, getattr(skeleton, "num_features", 0)))
     # Adam adds its decay to the gradient, where AdamW's value would swamp it.
     decay = 0.0 if train.optimizer == "adam" else 0.05
     train.fill(lr=rounded(lr * math.sqrt(batch_size / 32)), weight_decay=decay)

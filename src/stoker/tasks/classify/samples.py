@@ -35,22 +35,24 @@ class LabelledImages(StoredImages[Part]):
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         skipped: list[Fault] = []
-        images, labels = self._read([index for unit in units for index in unit.indices], skipped)
+        images, indices = self._read([index for unit in units for index in unit.indices], skipped)
         if not images:
             return Batch({}, 0, skipped=skipped)
-        return Batch({"images": stack(images), "labels": torch.tensor(labels)}, len(images), skipped=skipped)
+        tensors = {"images": stack(images), "labels": torch.tensor(self.labels[indices].tolist())}
+        return Batch(tensors, len(images), skipped=skipped, facts={"indices": indices})
 
     def _read(self, indices: Sequence[int], skipped: list[Fault]) -> tuple[list[Tensor], list[int]]:
-        images, labels = [], []
+        """Also the indices of those that could be read."""
+        images, read = [], []
         for index in indices:
             part, position = self.locate(index)
             store = part.images
             try:
                 images.append(torch.from_numpy(store.values(position)).permute(2, 0, 1))
-                labels.append(int(self.labels[index]))
+                read.append(index)
             except BadFile as error:
                 skipped.append(store.files.fault(store.rows[position], str(error)))
-        return images, labels
+        return images, read
 
 
 class TrainingImages(LabelledImages):
@@ -80,7 +82,8 @@ class TrainingImages(LabelledImages):
         labels, kept = [], []
         for unit in units:
             rng = generator(train.seed, Stream.AUGMENT, step.number, unit.position)
-            originals, unit_labels = self._read(unit.indices, skipped)
+            originals, read = self._read(unit.indices, skipped)
+            unit_labels = self.labels[read].tolist()
             augmented, share = [self._augment(image, size, rng) for image in originals], 1.0
             if len(augmented) == 2:
                 pair = stack(augmented)

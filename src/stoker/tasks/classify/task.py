@@ -1,5 +1,6 @@
 """Image classification with any timm model."""
 
+import heapq
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from stoker.errors import InputError
 from stoker.hardware import Device
+from stoker.media.thumbnails import thumbnail
 from stoker.nn.backbones import Backbone, freeze, layers_by_depth, load_folder
 from stoker.nn.kernels import tune_classifier
 from stoker.nn.pixels import normalize
@@ -19,11 +21,13 @@ from stoker.nn.widths import save_weights
 from stoker.tasks.classify import defaults, demo
 from stoker.tasks.classify.metrics import class_metrics
 from stoker.tasks.classify.predictor import ClassPredictor
-from stoker.tasks.classify.samples import TrainingImages
+from stoker.tasks.classify.samples import LabelledImages, TrainingImages
 from stoker.tasks.classify.spec import ClassifySpec
 from stoker.tasks.classify.splits import SplitReader, class_counts
 from stoker.tasks.protocol import Data, Metrics, Predictor
 from stoker.tasks.vision import Interface, VisionTask, class_weights
+
+MISTAKES_SHOWN = 12
 
 
 class Classify(VisionTask):
@@ -123,7 +127,7 @@ class Classify(VisionTask):
         )
         return {"class": torch.lerp(partner, own, batch["kept"]).sum()} | self.distilled(logits, inputs)
 
-    def measure(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
+    def measure(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         logits, labels = model(normalize(batch["images"], self.spec.data)).float(), batch["labels"]
         top = logits.topk(min(5, logits.shape[1])).indices
         return {
@@ -131,7 +135,23 @@ class Classify(VisionTask):
             "top5": (top == labels[:, None]).sum().item(),
             "truth": labels.tolist(),
             "predicted": logits.argmax(1).tolist(),
+            "confidence": logits.softmax(1).amax(1).tolist(),
+            "indices": batch["indices"],
         }
+
+    def pictures(self, totals: dict[str, Any], samples: LabelledImages) -> list[dict[str, Any]]:
+        """The mistakes that the model is surest of."""
+        rows = zip(*(totals[name] for name in ("confidence", "indices", "truth", "predicted")), strict=True)
+        return [
+            thumbnail(
+                image,
+                f"{self._classes[true]}, taken for {self._classes[guess]} at {sure:.0%}\n{samples.short_name(index)}",
+            )
+            for sure, index, true, guess in heapq.nlargest(
+                MISTAKES_SHOWN, (row for row in rows if row[2] != row[3])
+            )
+            if (image := samples.picture(index))
+        ]
 
     def metrics(self, totals: dict[str, Any]) -> Metrics:
         metrics = class_metrics(totals["truth"], totals["predicted"], self._classes)

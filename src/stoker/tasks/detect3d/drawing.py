@@ -7,10 +7,13 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from stoker.tasks.detect3d import geometry
+from stoker.tasks.detect3d.kitti import SCORE, SOLID, Objects
+from stoker.tasks.detect3d.spec import class_key
 
 COLOURS = ((60, 220, 90), (255, 90, 70), (70, 170, 255), (255, 200, 40), (220, 110, 255), (40, 225, 220))
 TRUTH, GRID, PAPER = (255, 255, 255), (75, 80, 90), (25, 28, 34)
 LEAST_HEIGHT, MOST_HEIGHT = 256, 720
+MIN_SCORE = 0.2
 RING_METRES = (2, 5, 10, 20, 50, 100, 1000)
 
 
@@ -20,8 +23,13 @@ class Drawn(NamedTuple):
     caption: str = ""
 
 
-def colour(number: int) -> tuple[int, int, int]:
-    return COLOURS[number % len(COLOURS)]
+def sure_boxes(found: Objects, classes: list[str], min_score: float = MIN_SCORE) -> list[Drawn]:
+    numbers = map(list(map(class_key, classes)).index, found.types)
+    return [
+        Drawn(row[SOLID], COLOURS[number % len(COLOURS)], f"{classes[number]} {row[SCORE]:.2f}")
+        for number, row in zip(numbers, found.values, strict=True)
+        if row[SCORE] >= min_score
+    ]
 
 
 def picture(image: Image.Image, camera: np.ndarray, boxes: Sequence[Drawn]) -> Image.Image:

@@ -64,8 +64,13 @@ class Architecture:
             backbone = timm.create_model(self.backbone, features_only=True, **source, **self.args)
         if self.is_smoke:
             _swap_norms(backbone)
-        norm = group_norm if self.is_smoke or self.norm == "group" else nn.BatchNorm2d
-        return Detector(backbone, classes, self.coder.channels, norm, self.is_smoke)
+        return self.around(
+            backbone, backbone.feature_info.reduction(), backbone.feature_info.channels(), classes
+        )
+
+    def around(self, backbone: nn.Module, strides: list[int], widths: list[int], classes: int) -> "Detector":
+        norm = group_norm if self.norm == "group" or self.is_smoke else nn.BatchNorm2d
+        return Detector(backbone, strides, widths, classes, self.coder.channels, norm, self.is_smoke)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -82,10 +87,18 @@ def _swap_norms(backbone: nn.Module) -> None:
 
 
 class Detector(nn.Module):
-    def __init__(self, backbone: Any, classes: int, channels: int, norm: Norm, is_smoke: bool) -> None:
+    def __init__(
+        self,
+        backbone: nn.Module,
+        strides: list[int],
+        own_widths: list[int],
+        classes: int,
+        channels: int,
+        norm: Norm,
+        is_smoke: bool,
+    ) -> None:
         super().__init__()
         self.backbone = backbone
-        strides, own_widths = backbone.feature_info.reduction(), backbone.feature_info.channels()
         # The deepest of the maps that are nearest to each stride. A plain ViT has one stride only.
         self._taps = [
             min(reversed(range(len(strides))), key=lambda at: abs(math.log(strides[at] / wanted)))

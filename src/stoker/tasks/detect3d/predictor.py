@@ -15,6 +15,7 @@ from stoker.hardware import Device
 from stoker.media.encoded import BadFile
 from stoker.nn.pixels import normalize, stack
 from stoker.tasks.detect3d import drawing, layout
+from stoker.tasks.detect3d.drawing import MIN_SCORE
 from stoker.tasks.detect3d.finding import BoxFinder, found_objects
 from stoker.tasks.detect3d.framing import OFF_CENTRE, Keep, Placement, is_off_centre
 from stoker.tasks.detect3d.kitti import ALPHA, BOX, SCORE, SOLID, as_camera, objects_text, read_camera
@@ -23,7 +24,6 @@ from stoker.tasks.detect3d.spec import Detect3dData, class_key
 from stoker.tasks.image_predictor import ImagePredictor
 
 PICTURES = "pictures"
-MIN_SCORE = 0.2
 
 
 class _Frame(NamedTuple):
@@ -81,7 +81,7 @@ class BoxPredictor(ImagePredictor):
         camera = self._camera(self.name(item), calib)
         if not (0 < camera[0, 2] < image.width and 0 < camera[1, 2] < image.height):
             raise BadFile(
-                f"the camera's centre is outside its {image.width}x{image.height} pixels: scale P2 with the image"
+                f"the camera's centre is outside its {image.width}x{image.height} pixels: scale P2 too"
             )
         return _Frame(image, placement, placement.pixels(self._keep.fit(image)), camera)
 
@@ -133,10 +133,7 @@ class BoxPredictor(ImagePredictor):
             text, picture = self.place(f"{RESULTS}/{stem}.txt"), self.place(f"{PICTURES}/{stem}.jpg")
             names = [self.classes[number] for number in numbers]
             text.write_text(objects_text(names, found.values, has_scores=True), encoding="utf-8")
-            boxes = [
-                drawing.Drawn(row[SOLID], drawing.colour(number), f"{self.classes[number]} {row[SCORE]:.2f}")
-                for number, row in sure
-            ]
+            boxes = drawing.sure_boxes(found, self.classes, self._min_score)
             drawing.picture(frame.image, frame.camera, boxes).save(picture, quality=90)
             result |= {"result": str(text), "picture": str(picture)}
         return result

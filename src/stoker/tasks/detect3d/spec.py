@@ -2,11 +2,11 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from stoker.errors import suggest
-from stoker.spec import Share, Spec, SpecPath
-from stoker.spec_vision import VisionData, VisionModel, VisionSpec, VisionTrain, Zoom, listed
+from stoker.spec import Share, Spec, SpecPath, one_or_more
+from stoker.spec_vision import VisionData, VisionModel, VisionSpec, VisionTrain, Zoom
 
 SMOKE = "smoke_dla34"
 KINDS = ("3d", "bev", "2d")
@@ -21,7 +21,7 @@ def class_key(name: str) -> str:
 
 class Detect3dData(VisionData):
     root: SpecPath | None = None
-    classes: Annotated[list[str], BeforeValidator(listed)] = Field(
+    classes: Annotated[list[str], one_or_more(str)] = Field(
         default_factory=lambda: ["Car", "Pedestrian", "Cyclist"]
     )
     min_iou: dict[str, Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=dict)

@@ -13,16 +13,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoker.errors import InputError
 from stoker.hardware import Device
+from stoker.media.thumbnails import thumbnail
 from stoker.nn.augment import progressive_sizes
 from stoker.nn.backbones import Backbone, explained, freeze, layers_by_stage
 from stoker.nn.blocks import repeated_blocks
 from stoker.nn.pixels import normalize
 from stoker.nn.widths import save_weights
-from stoker.tasks.detect3d import defaults, demo, finding, kernels, networks, review
+from stoker.tasks.detect3d import defaults, demo, drawing, finding, kernels, networks, review
 from stoker.tasks.detect3d.coding import Coder
 from stoker.tasks.detect3d.evaluation import evaluate
 from stoker.tasks.detect3d.finding import BoxFinder, found_objects
-from stoker.tasks.detect3d.kitti import Scenes
+from stoker.tasks.detect3d.framing import Placement
+from stoker.tasks.detect3d.kitti import SOLID, Scenes
 from stoker.tasks.detect3d.networks import Architecture, Detector
 from stoker.tasks.detect3d.predictor import BoxPredictor
 from stoker.tasks.detect3d.samples import Frames, Part
@@ -216,6 +218,21 @@ class Detect3d(VisionTask):
         names = [name.removeprefix("sum ") for name in totals if name.startswith("sum ")]
         losses = {f"{name}_loss": totals[f"sum {name}"] / (totals[f"count {name}"] or 1) for name in names}
         return metrics | ({"loss": sum(losses.values())} | losses if losses else {})
+
+    def pictures(self, totals: dict[str, Any], samples: Frames) -> list[dict[str, Any]]:
+        pictures, classes = [], self.spec.data.classes
+        for index, true, found in sorted(totals["frames"], key=lambda frame: frame[0]):
+            if samples.is_shown(index) and (image := samples.picture(index)):
+                part, position = samples.locate(index)
+                original, kept = tuple(part.sizes[position]), (image.height, image.width)
+                camera = Placement(original, kept, kept).camera(part.cameras[position])
+                boxes = [
+                    drawing.Drawn(solid, drawing.TRUTH)
+                    for solid in true.values[self._coder.class_numbers(true) >= 0, SOLID]
+                ]
+                picture = drawing.picture(image, camera, boxes + drawing.sure_boxes(found, classes))
+                pictures.append(thumbnail(picture, f"{samples.short_name(index)}: labels in white"))
+        return pictures
 
     def save_model(self, weights: dict[str, Tensor], folder: Path) -> None:
         save_weights(weights, folder, is_pruned=bool(self.shapes))

@@ -7,6 +7,7 @@ from PIL import Image, ImageColor
 
 from stoker.tasks.segment.classes import ClassMap
 
+PANEL_HEIGHT = 256
 GOLDEN = (5**0.5 - 1) / 2  # hues this far apart stay distinct for longest
 
 
@@ -41,6 +42,14 @@ def mask_picture(ids: np.ndarray, classes: ClassMap, has_palette: bool) -> Image
         palette[numbers] = colours(classes)
         picture.putpalette(palette.tobytes())
     return picture
+
+
+def side_by_side(image: Image.Image, masks: list[np.ndarray], classes: ClassMap) -> Image.Image:
+    """The image, and then under each mask."""
+    size = max(1, round(PANEL_HEIGHT * masks[0].shape[1] / masks[0].shape[0])), PANEL_HEIGHT
+    image = image.resize(size, Image.Resampling.BILINEAR)
+    small = (np.asarray(Image.fromarray(ids).resize(size, Image.Resampling.NEAREST)) for ids in masks)
+    return Image.fromarray(np.hstack([image, *(overlay(image, ids, classes) for ids in small)]))
 
 
 def overlay(image: Image.Image, ids: np.ndarray, classes: ClassMap) -> Image.Image:

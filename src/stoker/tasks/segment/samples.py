@@ -65,17 +65,24 @@ class MaskedImages(StoredImages[Part]):
 
     def batch(self, units: Sequence[Unit], step: Step | None) -> Batch:
         skipped: list[Fault] = []
-        images, tiles, labels, count = [], [], [], 0
+        images, tiles, labels, shown, count = [], [], [], [], 0
         for sample in self._read(units, skipped):
             count += 1
             for image, tile in cut(sample.pixels, sample.original, self._data):
                 images.append(image)
                 tiles.append(tile)
+                shown.append(sample.unit.indices[0] if self.is_shown(sample.unit.indices[0]) else None)
                 labels.append(sample.table.take(sample.codes[tile.target]).ravel())
         if not count:
             return Batch({}, 0, skipped=skipped)
         tensors = {"images": stack(images), "labels": torch.from_numpy(np.concatenate(labels))}
-        return Batch(tensors, count, skipped=skipped, facts={"tiles": tiles, "samples": count})
+        return Batch(
+            tensors, count, skipped=skipped, facts={"tiles": tiles, "samples": count, "shown": shown}
+        )
+
+    def truth(self, index: int) -> np.ndarray | None:
+        samples = self._read([Unit(0, (index,))], [])
+        return next((sample.table.take(sample.codes) for sample in samples), None)
 
     def _read(self, units: Sequence[Unit], skipped: list[Fault]) -> Iterator[_Sample]:
         for unit in units:

@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from stoker.media.tables import text_lines
-from stoker.spec import SPLITS, Share, Spec, SpecPath, absolute_path
-from stoker.spec_vision import VisionData, VisionModel, VisionSpec, VisionTrain, Zoom, listed
+from stoker.spec import SPLITS, Share, Spec, SpecPath, absolute_path, one_or_more
+from stoker.spec_vision import VisionData, VisionModel, VisionSpec, VisionTrain, Zoom
 
 MAX_CLASSES = 255
 MASK_KEYS = tuple(f"{split}_masks" for split in SPLITS)
@@ -50,11 +50,11 @@ def _names_in_file(value: Any) -> Any:
 # What a mask holds: ids, colours, or the labels of polygons.
 Values = Annotated[
     list[Annotated[str, AfterValidator(_value)]],
-    BeforeValidator(listed),
+    one_or_more(int | str),
     PlainSerializer(lambda values: _only([int(one) if one.isdecimal() else one for one in values])),
 ]
 Paths = Annotated[
-    list[SpecPath], BeforeValidator(listed), PlainSerializer(lambda paths: _only(list(map(str, paths))))
+    list[SpecPath], one_or_more(str), PlainSerializer(lambda paths: _only(list(map(str, paths))))
 ]
 
 
@@ -65,7 +65,13 @@ class SegmentData(VisionData):
     mask_suffix: str | None = None
     image_column: str | None = None
     mask_column: str | None = None
-    classes: Annotated[list[str] | dict[str, Values], BeforeValidator(_names_in_file)] | None = None
+    classes: (
+        Annotated[
+            list[str] | dict[str, Values],
+            BeforeValidator(_names_in_file, str | list[str | int] | dict[str, Values]),
+        ]
+        | None
+    ) = None
     ignore_index: Values | None = None
     binary: bool | None = None
     palette: Literal["index", "colour"] | None = None
@@ -92,7 +98,7 @@ class SegmentData(VisionData):
 
 class SegmentModel(VisionModel):
     decoder: DECODERS | None = None
-    freeze_blocks: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(listed)] = Field(
+    freeze_blocks: Annotated[list[Annotated[int, Field(ge=1)]], one_or_more(int)] = Field(
         default_factory=list
     )
 

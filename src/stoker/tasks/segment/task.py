@@ -13,13 +13,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoker.errors import InputError
 from stoker.hardware import Device
+from stoker.media.thumbnails import thumbnail
 from stoker.nn.augment import progressive_sizes
 from stoker.nn.backbones import Backbone, explained, freeze
 from stoker.nn.pixels import normalize
 from stoker.nn.together import highest
 from stoker.nn.widths import save_weights
 from stoker.tasks.protocol import Data, Metrics, Predictor
-from stoker.tasks.segment import defaults, demo, kernels, networks, tao_unet
+from stoker.tasks.segment import defaults, demo, kernels, networks, painting, tao_unet
 from stoker.tasks.segment.classes import IGNORED, ClassMap
 from stoker.tasks.segment.framing import OVERLAP
 from stoker.tasks.segment.inference import calls_for, core_logits, likeliest
@@ -27,7 +28,7 @@ from stoker.tasks.segment.losses import loss_terms
 from stoker.tasks.segment.metrics import confusion, pixel_metrics
 from stoker.tasks.segment.networks import Architecture
 from stoker.tasks.segment.predictor import MaskPredictor
-from stoker.tasks.segment.samples import TrainingImages
+from stoker.tasks.segment.samples import MaskedImages, TrainingImages
 from stoker.tasks.segment.spec import SegmentSpec
 from stoker.tasks.segment.splits import SplitReader
 from stoker.tasks.vision import Interface, VisionTask, class_weights
@@ -178,9 +179,12 @@ class Segment(VisionTask):
         sizes = [[span.stop - span.start for span in tile.target] for tile in tiles]
         truths = batch["labels"].split([height * width for height, width in sizes])
         scores = core_logits(model, images, tiles, calls, self.spec.data)
-        matrices, losses, counts = [], [], []
-        for logits, tile, truth, size in zip(scores, tiles, truths, sizes, strict=True):
-            matrices.append(confusion(truth, likeliest(logits, tile), classes))
+        matrices, losses, counts, shown = [], [], [], []
+        for logits, tile, truth, size, index in zip(
+            scores, tiles, truths, sizes, batch["shown"], strict=True
+        ):
+            matrices.append(confusion(truth, ids := likeliest(logits, tile), classes))
+            shown += [] if index is None else [(index, tile.target, ids.cpu().numpy())]
             coarse = interpolate(truth.view(1, 1, *size), logits.shape[1:], mode="nearest-exact")[0].long()
             losses.append(cross_entropy(logits[None], coarse, ignore_index=IGNORED, reduction="sum"))
             counts.append((coarse != IGNORED).sum())
@@ -189,7 +193,19 @@ class Segment(VisionTask):
             "loss": sum(torch.stack(losses).tolist()),
             "pixels": int(torch.stack(counts).sum()),
             "samples": batch["samples"],
+            "shown": shown,
         }
+
+    def pictures(self, totals: dict[str, Any], samples: MaskedImages) -> list[dict[str, Any]]:
+        pictures, classes = [], ClassMap(self.spec.data)
+        for index in sorted({index for index, *_ in totals["shown"]}):
+            if (image := samples.picture(index)) and (truth := samples.truth(index)) is not None:
+                ids = np.empty_like(truth)
+                for target, own in (tile[1:] for tile in totals["shown"] if tile[0] == index):
+                    ids[target] = own
+                caption = f"{samples.short_name(index)}: the image, its mask, and the model's"
+                pictures.append(thumbnail(painting.side_by_side(image, [truth, ids], classes), caption))
+        return pictures
 
     def metrics(self, totals: dict[str, Any]) -> Metrics:
         metrics = pixel_metrics(totals["matrix"], self._classes, totals["samples"])

@@ -1,0 +1,1 @@
+"""Turns other trainers' configs into specs. Files are parsed, and never run."""

@@ -1,0 +1,1 @@
+"""One HTML page on a run, or on several, made from their folders alone."""
