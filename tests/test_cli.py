@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 from helpers import STOKER, cli, words
+from typer.main import get_command
+
+from stoker.cli import app
 
 
 def test_the_demo_learns_with_no_network():
@@ -93,3 +96,15 @@ def test_a_terminal_gets_a_live_bar_and_names_stay_text(keys):
     shown = b"".join(chunks).decode()
     assert "━" in shown
     assert "[red]run" in shown
+
+
+def test_each_command_has_an_example_and_the_shell_completes_tasks_and_keys():
+    for command in get_command(app).commands.values():
+        assert f"Example: stoker {command.name} " in command.help
+
+    def completed(line):
+        asked = {"_STOKER_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return cli(env=os.environ | asked).stdout.split()
+
+    assert completed("stoker train det") == ["detect3d"]
+    assert completed("stoker train segment data.train_") == ["data.train_masks="]

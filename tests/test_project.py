@@ -17,6 +17,8 @@ FORBIDDEN = {
     "nn": (*ABOVE, "stoker.runs", "stoker.engine", "stoker.tasks"),
     "runs": (*ABOVE, "stoker.engine", *EACH_TASK),
     "deploy": (*ABOVE, *EACH_TASK),
+    "importers": (*ABOVE, "stoker.runs", "stoker.engine", "stoker.tasks", "torch"),
+    "reporting": (*ABOVE, "stoker.engine", "stoker.tasks", "torch"),
 } | {f"tasks/{name}": tuple(other for other in EACH_TASK if not other.endswith(name)) for name in TASKS}
 
 

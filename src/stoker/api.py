@@ -33,7 +33,7 @@ Module = Any  # a torch.nn.Module, which must not be imported yet
 def train(
     spec: SpecSource, *overrides: Override, fresh: bool = False, model: Module = None, gpus: int | None = None
 ) -> Run:
-    """Trains from a task, a spec file, a mapping, a run folder or another tool's config. The same call resumes.
+    """Trains from a task, a spec, a run folder or another tool's config. The same call again resumes.
 
     `model` is a module of your own, which ends with the best weights. `gpus` are as in `import_config`.
     """
@@ -203,7 +203,7 @@ def export(
 
 
 def import_config(file: PathLike, gpus: int | None = None) -> str:
-    """The spec, as YAML with comments, for another trainer's config. `gpus` turn its batch into a global one."""
+    """Another trainer's config as a spec, in YAML with comments. `gpus` make its batch a global one."""
     path = Path(file).expanduser()
     if (conversion := recognising.convert(path, _gpu_count(gpus))) is None:
         raise recognising.unknown(path)
@@ -228,7 +228,7 @@ def push(
     exports: Sequence[str] = (),
     model: Module = None,
 ) -> str:
-    """Uploads the best model, its card and its curves, and `exports` in these formats. Returns the address."""
+    """Uploads the best model, its card, its curves and these formats' `exports`. Returns the address."""
     source, keys = Run(run), parse_overrides(overrides)
     spec = source.read_spec(permissions(keys) | {"run.push_to": repository})
     source.best_model()

@@ -78,8 +78,9 @@ def reference() -> str:
     lines = [
         "# Spec reference",
         "",
-        "Every key, with its type. `stoker schema --markdown` writes this page from the code. [The spec](spec.md) and each",
-        "task's page say what the keys mean. Where no default is shown, it is off or follows from the data and the model.",
+        "Every key, with its type. `stoker schema --markdown` writes this page from the code.",
+        "[The spec](spec.md) and each task's page say what the keys mean.",
+        "Where no default is shown, a key is off or follows from the data and the model.",
     ]
     for title, rows in sections.items():
         lines += ["", f"## {title}", "", "| key | type | default |", "| --- | --- | --- |"]

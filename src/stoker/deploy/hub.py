@@ -97,7 +97,8 @@ def upload(folder: Path, repository: str, step: int, public: bool) -> str:
         is_refused = isinstance(error, HfHubHTTPError) and error.response.status_code in REFUSALS
         if is_refused or isinstance(error, LocalTokenNotFoundError):
             raise InputError(
-                f"The Hub refuses {repository}: {cause}. Check the name, and `hf auth login` with a token that may write."
+                f"The Hub refuses {repository}: {cause}. "
+                "Check the name, and `hf auth login` with a token that may write."
             ) from None
         raise StokerError(f"The upload to {repository} failed: {cause}. Check your network.") from None
     return str(address)

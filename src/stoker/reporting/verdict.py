@@ -57,7 +57,7 @@ def _of_the_run(record: Record) -> Iterator[Problem]:
     if "val" not in summary["data"]:
         yield Problem("Not validated", "With data.val=none, nothing shows how the model does on new data.")
     if count := summary.get("skipped_steps"):
-        cause = "the loss or its gradient was not finite. A few are usual at the start in fp16; else lower train.lr"
+        cause = "the loss or its gradient was not finite. In fp16 a few are usual; else lower train.lr"
         yield Problem("Skipped steps", f"{wording.counted(count, 'step')} made no update: {cause}.")
     if files := summary.get("skipped_files"):
         yield Problem(
@@ -78,14 +78,15 @@ def _of_the_learning(record: Record) -> Iterator[Problem]:
             yield Problem(
                 "Overfitting",
                 f"The validation loss rose from {val.values[lowest]:.4f} at step {val.steps[lowest]:,.0f} to "
-                f"{val.values[-1]:.4f}, while the training loss fell. Add data or augmentation, or train for less long.",
+                f"{val.values[-1]:.4f}, while the training loss fell. "
+                "Add data or augmentation, or train for less long.",
             )
     chance = _chance_loss(record)
     if chance and len(val.steps) and val.values.min() > (1 - LEAST_FALL) * chance:
         yield Problem(
             "Loss at chance",
-            f"The validation loss has come down to {val.values.min():.4f}, and guessing without looking at the "
-            f"input gives {chance:.4f}. Check the labels and train.lr, or train for longer.",
+            f"The validation loss has come down to {val.values.min():.4f}, "
+            f"and guessing blindly gives {chance:.4f}. Check the labels and train.lr, or train longer.",
         )
     elif len(train.steps) >= FEWEST_STEPS_TO_JUDGE:
         first, *_, last = train.thinned(10).values
@@ -123,6 +124,6 @@ def _of_the_time(record: Record) -> Iterator[Problem]:
     if after > max(NOTABLE_SECONDS, AFTER_BEST_SHARE * summary.get("seconds", 0)):
         yield Problem(
             "Time after the best",
-            f"{wording.duration(after)}, or {after / summary['seconds']:.0%} of the run, followed the best model. "
-            "train.patience would have stopped it sooner.",
+            f"{wording.duration(after)}, or {after / summary['seconds']:.0%} of the run, "
+            "followed the best model. train.patience would have stopped it sooner.",
         )

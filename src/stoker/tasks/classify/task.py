@@ -145,7 +145,8 @@ class Classify(VisionTask):
         return [
             thumbnail(
                 image,
-                f"{self._classes[true]}, taken for {self._classes[guess]} at {sure:.0%}\n{samples.short_name(index)}",
+                f"{self._classes[true]}, taken for {self._classes[guess]} at {sure:.0%}\n"
+                + samples.short_name(index),
             )
             for sure, index, true, guess in heapq.nlargest(
                 MISTAKES_SHOWN, (row for row in rows if row[2] != row[3])
