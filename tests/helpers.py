@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
+from warm import run_warm
 
 from stoker.engine.learner import Learner
 
@@ -51,10 +52,12 @@ def words(keys):
     ]
 
 
-def cli(*arguments, status=0, crashes=False, **options):
-    result = subprocess.run(
-        [*STOKER, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
+def cli(*arguments, status=0, crashes=False, warm=False, **options):
+    words = list(map(str, arguments))
+    if warm:
+        result = run_warm(words, **options)
+    else:
+        result = subprocess.run([*STOKER, *words], capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == status, result.stderr
     assert ("Traceback" in result.stderr) == crashes, result.stderr
     return result

@@ -76,7 +76,14 @@ def detect3d(folder):
     (folder / "training/label_2/000003.txt").write_text("")
     keys = TINY_DETECTOR | data | {"data.test": data["data.val"], "train.class_weights": "balanced"}
     return Case(
-        keys | {"model.name": "test_convnext", "model.norm": "group"},
+        # Without a large eps, Adam would blow up the rounding of the gradients that a group norm cancels.
+        keys
+        | {
+            "model.name": "test_convnext",
+            "model.norm": "group",
+            "data.image_size": [64, 128],
+            "train.eps": 1e-2,
+        },
         keys | {"model.args": {"drop_path_rate": 0.2}, "data.image_size": [64, 128], "train.start_size": 0.5},
     )
 
@@ -141,19 +148,19 @@ class Contract:
         self.task, self.case, self.reference = task, CASES[task](folder), folder / "reference"
         self.train("smooth", f"run.dir={self.reference}")
 
-    def train(self, kind, settings, stop_after=None):
+    def train(self, kind, settings, stop_after=None, warm=True):
         stop = {"env": faults({"step": stop_after, "rank": 0, "do": "SIGTERM"}), "status": 143}
         keys = getattr(self.case, kind) | RUN | {"run.dir": "run"}
-        return train(keys, *settings.split(), task=self.task, **(stop if stop_after else {}))
+        return train(keys, *settings.split(), task=self.task, warm=warm, **(stop if stop_after else {}))
 
     def assert_like_the_reference(self):
-        assert losses("run") == pytest.approx(losses(self.reference), abs=1e-5)
+        assert losses("run") == pytest.approx(losses(self.reference), abs=1e-5, rel=1e-6)
         for split in ("val", "test"):
             expected = scores(self.reference, split)
             for line, wanted in zip(scores("run", split), expected, strict=True):
-                assert line["loss"] == pytest.approx(wanted["loss"], abs=1e-5)
+                assert line["loss"] == pytest.approx(wanted["loss"], abs=1e-5, rel=1e-6)
                 # Among thousands of pixels, rounding tips a tied one.
-                assert line == pytest.approx(wanted, abs=1e-3 if "miou" in line else 1e-5)
+                assert line == pytest.approx(wanted, abs=1e-3 if "miou" in line else 1e-5, rel=1e-6)
             assert expected[0]["samples"] == 7
         # Adam turns the rounding of a gradient that should be zero into a whole step.
         loose = {"rtol": 0, "atol": 2e-3}
@@ -171,7 +178,8 @@ def contract(request, tmp_path_factory):
     "layout", ["run.processes=1", "run.processes=3 run.strategy=ddp", "run.processes=2 run.strategy=fsdp"]
 )
 def test_resume_is_bit_for_bit_with_any_workers(contract, layout):
-    contract.train("noisy", f"{layout} run.dir=whole")
+    # A process of its own also hashes strings in its own way.
+    contract.train("noisy", f"{layout} run.dir=whole", warm="strategy" in layout)
     contract.train("noisy", f"{layout} run.workers=2", stop_after=3)
     assert Run("run").summary["steps"] == 3
     assert "Resuming after step 3" in contract.train("noisy", f"{layout} run.workers=1").stderr

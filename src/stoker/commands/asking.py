@@ -52,7 +52,8 @@ def asked_spec(source: Any, keys: dict[str, Any], model: Any = None, gpus: int |
 
 def with_own(task: Any, keys: dict[str, Any], model: Any, base: Mapping[str, Any]) -> dict[str, Any]:
     """The keys, with files in place of Datasets and with the name of a module. `base` lies under them."""
-    keys, found = dict(keys), {}
+    keys = dict(keys)
+    found: dict[str, Any] = {}
     for split in SPLITS:
         if _is_dataset(dataset := keys.get(f"data.{split}")):
             from stoker.tasks.own_data import written

@@ -54,7 +54,7 @@ def stage(run: Run, spec: Spec, repository: str, folder: Path) -> int:
     _replace(folder / "spec.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
     _replace(folder / "README.md", card(repository, tree, run.summary, scores))
     _stage_curves(run, folder)
-    return scores["step"]
+    return int(scores["step"])
 
 
 def _linked(source: str, target: str) -> None:

@@ -111,7 +111,7 @@ def _columns(old: Conversion, own: str) -> dict[str, str]:
     for role, names in (
         ("user", ("user", "human")),
         ("assistant", ("assistant", "gpt")),
-        ("system", ("system",)),
+        ("system", ("system", "system")),
     ):
         old.only(f"{own}roles.{role}", set[str], set(names), *({name} for name in names))
     old.only(f"{own}roles_to_train", set[str], {"assistant"}, {"gpt"}, {"assistant", "gpt"})

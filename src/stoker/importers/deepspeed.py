@@ -12,8 +12,8 @@ SCHEDULES = {"warmupdecaylr": "linear", "warmuplr": "constant"}
 
 def convert(old: Conversion, config: Config, each: int, accumulated: int) -> None:
     if name := old.take("deepspeed"):
-        own = read_config(find_file(name, config.path))
-        old.add(replace(own, notes=[f"With DeepSpeed's config, {name}."]), OWN)
+        file = read_config(find_file(name, config.path))
+        old.add(replace(file, notes=[f"With DeepSpeed's config, {name}."]), OWN)
     _agrees(old, "train_micro_batch_size_per_gpu", "train.batch_size", each)
     _agrees(old, "gradient_accumulation_steps", "train.batch_size", accumulated)
     _agrees(old, "train_batch_size", "train.batch_size")
