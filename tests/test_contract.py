@@ -76,13 +76,13 @@ def detect3d(folder):
     (folder / "training/label_2/000003.txt").write_text("")
     keys = TINY_DETECTOR | data | {"data.test": data["data.val"], "train.class_weights": "balanced"}
     return Case(
-        # Without a large eps, Adam would blow up the rounding of the gradients that a group norm cancels.
+        # Its L1 losses have kinks, so at Adam's usual pace a rounding soon grows into another run.
         keys
         | {
             "model.name": "test_convnext",
             "model.norm": "group",
             "data.image_size": [64, 128],
-            "train.eps": 1e-2,
+            "train.eps": 1,
         },
         keys | {"model.args": {"drop_path_rate": 0.2}, "data.image_size": [64, 128], "train.start_size": 0.5},
     )
@@ -160,7 +160,9 @@ class Contract:
             for line, wanted in zip(scores("run", split), expected, strict=True):
                 assert line["loss"] == pytest.approx(wanted["loss"], abs=1e-5, rel=1e-6)
                 # Among thousands of pixels, rounding tips a tied one.
-                assert line == pytest.approx(wanted, abs=1e-3 if "miou" in line else 1e-5, rel=1e-6)
+                assert line == pytest.approx(
+                    wanted, abs=1e-3 if "miou" in line else max(1e-5, 1e-6 * line["loss"])
+                )
             assert expected[0]["samples"] == 7
         # Adam turns the rounding of a gradient that should be zero into a whole step.
         loose = {"rtol": 0, "atol": 2e-3}

@@ -183,6 +183,28 @@ def test_fireflys_second_generation():
     assert imported("go.sh").train.batch_size == 60
 
 
+def test_fireflys_first_generation_without_lora_keys_trains_all_weights():
+    old = {
+        key: value for key, value in json.loads(Path("firefly.json").read_text()).items() if "lora" not in key
+    }
+    assert imported(written("sft.json", old)).model.lora is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "deepspeed --include localhost:0,1 train.py --train_args_file firefly.json --seed 1 --run_name $JOB",
+        "export CUDA_VISIBLE_DEVICES=4,5; llamafactory-cli train firefly.json seed=1 output_dir=$HOME/out",
+        "axolotl preprocess firefly.json && accelerate launch --num_processes 2 "
+        "-m axolotl.cli.train firefly.json --seed=1 --no_fp16",
+    ],
+)
+def test_launch_lines(line):
+    Path("go.sh").write_text(line)
+    train = imported("go.sh").train
+    assert (train.batch_size, train.seed) == (40, 1)
+
+
 def test_llama_factory():
     info = {
         "qa": {"file_name": "qa.json", "columns": {"prompt": "q", "response": "a"}},

@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from copy import deepcopy
@@ -57,6 +58,19 @@ def test_the_manuals_module_and_dataset_train_on_two_processes_from_a_script(pho
         [sys.executable, "script.py"], stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     assert printed.strip() in ("blue", "green", "red")
+
+
+def test_no_file_of_a_run_imports_code(trained):
+    shutil.copytree(trained.path, "run")
+    Path("run/planted.py").write_text("raise SystemExit('it ran')")
+    Path("run/origin.json").write_text(
+        trained.origin_file.read_text().replace('"classify"', '"run.planted:Task"')
+    )
+    assert stoker.train("run").summary["status"] == "finished"
+    Path("run/summary.json").unlink()
+    Path("run/stoker.yaml").write_text("task: planted:Task")
+    with pytest.raises(stoker.InputError, match="--trust"):
+        stoker.check("run/stoker.yaml")
 
 
 class Flat(nn.Module):

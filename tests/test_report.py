@@ -117,6 +117,12 @@ def test_the_verdict_names_what_is_wrong(trained, summary, train, val, expected)
     assert problems("run") == expected
 
 
+def test_a_page_that_cannot_be_written_stops_nothing(keys, capsys):
+    with before_step(lambda *_: Path("run/report.html").mkdir(exist_ok=True)):
+        assert stoker.train("classify", keys, "train.eval_every=2").summary["status"] == "finished"
+    assert capsys.readouterr().err.count("report.html cannot be written") == 1
+
+
 def test_two_runs_are_compared_with_their_differences(keys, trained, opened):
     stoker.train("classify", keys, "train.lr=0.002")
     assert cli("report", "run", trained.path).stdout == "comparison.html\n"

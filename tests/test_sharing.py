@@ -48,7 +48,7 @@ def test_push_gives_a_private_repository_whose_model_loads(trained, hub):
         "model.safetensors",
         "metrics.json",
         "metrics.jsonl",
-        "spec.yaml",
+        "stoker.yaml",
         "exports/model.onnx",
         "tensorboard/events.out.tfevents.stoker",
     }
@@ -56,7 +56,7 @@ def test_push_gives_a_private_repository_whose_model_loads(trained, hub):
     card = huggingface_hub.ModelCard(files["README.md"].decode())
     assert card.data.pipeline_tag == "image-classification"
     assert f"{trained.summary['best']['accuracy']:.2%}" in card.text
-    assert yaml.safe_load(files["spec.yaml"])["data"]["train"] == LOCAL
+    assert yaml.safe_load(files["stoker.yaml"])["data"]["train"] == LOCAL
     assert files["metrics.jsonl"] == trained.metrics_file.read_bytes()
     for name in ("config.json", "model.safetensors"):
         Path(name).write_bytes(files[name])
@@ -129,6 +129,10 @@ def test_each_new_best_is_pushed_and_a_failure_stops_nothing(keys, hub, capsys):
 
 
 def test_paths_go_and_names_that_look_like_them_stay():
+    Path("clients/acme").mkdir(parents=True)
+    assert without_paths({"init_weights": ["../w.pt", "clients/acme", "local-dir:m"]}) == {
+        "init_weights": [LOCAL] * 3
+    }
     tree = {
         "a": ["/data/x", "C:\\data", "owner/name", "/"],
         "tokenizer_file": "/x/t.json",

@@ -1,6 +1,6 @@
 """What a run reports, and the interface of whatever listens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class Exhibited:
     """A new best model's scores in detail, and pictures of its work."""
 
     scores: dict[str, Any]
-    pictures: list[dict[str, Any]]
+    draw: Callable[[], list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ Override = str | Mapping[str, Any] | Iterable[str]
 MAX_BYTES = 4 << 20
 MAX_VALUES = 200_000
 MAX_DEPTH = 16
+PUSHED_SPEC = "stoker.yaml"  # a folder with a spec.yaml is taken for a run
+STORED_NAMES = ("spec.yaml", PUSHED_SPEC)
 SECTIONS = ("data", "model", "train", "run")
 # Names from other trainers that no spelling hint would find.
 ALIASES = {
@@ -145,11 +147,7 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         raise InputError(f"The spec's task is {base['task']}, and task={task} contradicts it.")
     task = str(task) if ":" in str(task) else str(task).lower()
     # A run's own spec may come from a stranger.
-    is_stored = (
-        file is not None
-        and Path(file.name).with_name("summary.json").exists()
-        and Path(file.name).name == "spec.yaml"
-    )
+    is_stored = file is not None and _is_stored(Path(file.name))
     is_trusted = not is_stored or str(overrides.get("run.trust")).lower() in ("true", "1", "yes")
     for key in () if is_trusted else UPLOAD_KEYS:
         base.pop(key, None)
@@ -172,6 +170,13 @@ def load_spec(source: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         return schema.model_validate(tree)
     except ValidationError as error:
         raise InputError(_explain(error, schema, file, overrides)) from None
+
+
+def _is_stored(path: Path) -> bool:
+    """In a run, or in a copy of what `push` made of one."""
+    return path.name in STORED_NAMES and any(
+        path.with_name(name).exists() for name in ("summary.json", "metrics.jsonl")
+    )
 
 
 def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:

@@ -208,7 +208,7 @@ class _Attempt:
             self._data.notes.append(f"Moved the earlier run to {moved}.")
         return [
             *opening.open_sinks(run, spec, self._summary, self._stack),
-            Report(run),
+            Report(run, Reporter(self._screens).warn),
             *self._open_uploads(),
         ]
 

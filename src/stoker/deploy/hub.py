@@ -20,6 +20,7 @@ from stoker.runs.folder import Run
 from stoker.runs.sharing import shared_spec, without_paths
 from stoker.runs.tensorboard import TensorBoard
 from stoker.spec import Spec
+from stoker.spec_loader import PUSHED_SPEC
 
 SCORES = "metrics.json"
 REFUSALS = (401, 403, 404)
@@ -51,7 +52,7 @@ def stage(run: Run, spec: Spec, repository: str, folder: Path) -> int:
         _replace(path, to_json(without_paths(json.loads(path.read_text(encoding="utf-8"))), indent=2))
     tree = shared_spec(spec)
     _replace(folder / SCORES, to_json(scores))
-    _replace(folder / "spec.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+    _replace(folder / PUSHED_SPEC, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
     _replace(folder / "README.md", card(repository, tree, run.summary, scores))
     _stage_curves(run, folder)
     return int(scores["step"])

@@ -110,8 +110,8 @@ class Loop:
                 self.best.offer(step, metrics)
         self.network.device.release_memory()
         is_best = (self.best.scores or {}).get("step") == step
-        if is_best and self.team.leads:
-            self.report(Exhibited(metrics, self.network.task.pictures(totals, self.splits["val"])))
+        if is_best:
+            self.report(Exhibited(metrics, lambda: self.network.task.pictures(totals, self.splits["val"])))
         self.journal.add_validation(time.monotonic() - began)
         self.journal.report_scores(metrics, is_best)
         self.journal.report_status(self.best.scores)

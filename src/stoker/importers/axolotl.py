@@ -23,6 +23,7 @@ FIELDS = {
     "field_output": "response",
     "field_system": "system",
 }
+SPEED_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
 DEFAULT_WARMUP = 0.03
 
 
@@ -50,6 +51,8 @@ def convert(old: Conversion, config: Config) -> None:
         old.put("train.warmup", DEFAULT_WARMUP)
     for key in ("train_on_inputs", "peft_use_dora", "peft_use_rslora", "gptq", "lora_fan_in_fan_out"):
         old.only(key, bool, False)
+    if all(str(name).endswith(SPEED_PLUGINS) for name in config.tree.get("plugins") or ()):
+        old.idle("speed and memory are planned for the device", "plugins")
     if old.take("sample_packing", bool):
         old.note("The old batch counted packed rows, and this one counts examples. Raise it to match.")
     old.put("", None)

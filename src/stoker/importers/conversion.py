@@ -14,6 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from stoker.errors import DataError, Fault, InputError
 from stoker.importers.reading import Config
+from stoker.importers.shell import Unexpanded
 from stoker.spec import absolute_path
 from stoker.spec_loader import SECTIONS
 from stoker.wording import printable
@@ -97,6 +98,14 @@ class Conversion:
         if key in self._left:
             del self._left[key]
             self._taken.append(key)
+        if isinstance(value, Unexpanded):
+            raise InputError(
+                str(
+                    self._fault(
+                        key, f"{key} depends on the shell, which is never run", "Write the value itself"
+                    )
+                )
+            )
         try:
             return TypeAdapter(kind, config=LAX).validate_python(value)
         except ValidationError as error:

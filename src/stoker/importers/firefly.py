@@ -9,7 +9,11 @@ from stoker.importers.tuning import put_lora, put_template
 def convert(old: Conversion, config: Config) -> None:
     old.task, old.tool = "chat", "Firefly"
     old.put("model.name", name_or_folder(old.take("model_name_or_path")))
-    mode = old.choose("train_mode", {mode: mode for mode in ("qlora", "lora", "full")}, "qlora")
+    # In 2023 the script chose the mode, and only the configs for QLoRA had its keys.
+    usual = "qlora" if any(key.startswith(("lora_", "template_name")) for key in config.tree) else "full"
+    if usual == "full" and not old.has("train_mode"):
+        old.note("It has no LoRA keys, so all weights train, as with train.py. For QLoRA, add lora_rank.")
+    mode = old.choose("train_mode", {mode: mode for mode in ("qlora", "lora", "full")}, usual)
     old.put("model.quantize", "nf4" if mode == "qlora" else None)
     put_lora(old, mode != "full", rank=64, alpha=16, dropout=0.05)
     old.put("data.train", local_path(old.take("train_file", str, REQUIRED)))

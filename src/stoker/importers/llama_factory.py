@@ -48,7 +48,9 @@ def convert(old: Conversion, config: Config) -> None:
     _data(old, config)
     put_template(old, old.take("template"))
     old.put("data.max_length", old.take("cutoff_len", int, 2048))
-    old.put("data.limit", old.take("max_samples", int))
+    if most := old.take("max_samples", int):
+        old.put("data.limit", most * len(old.keys.get("data.train", ())))
+        old.note("data.limit draws from all sets together. max_samples took the first rows of each.")
     old.put("data.turns", "last" if old.take("mask_history", bool) else None)
     put_holdout(old, "val_size")
     old.put("train.patience", old.take("early_stopping_steps", int))

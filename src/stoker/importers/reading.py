@@ -39,7 +39,9 @@ def read_config(path: Path) -> Config:
     if suffix == ".py":
         fix = "Start from examples/reference/classify.yaml, which stands for the FSDP scripts"
         raise DataError(path, "Python is never run, and so cannot be imported", fix)
-    if suffix in (".sh", ".bash", ".slurm", ".sbatch") or text.startswith("#!"):
+    if suffix in (".sh", ".bash", ".slurm", ".sbatch") or (
+        text.startswith("#!") and suffix not in shell.CONFIG_SUFFIXES
+    ):
         return _from_script(path, text)
     if re.search(r"(?m)^[ \t]*(model|dataset|training)_config[ \t]*:?\s*\{", text):
         return Config(path, text, protobuf_text.parse(text, path))

@@ -30,6 +30,8 @@ def convert(path: Path, gpus: int | None) -> Conversion | None:
 
 def _converter(config: Config) -> Callable[[Conversion, Config], None] | None:
     keys, name = config.tree.keys(), str(config.tree.get("model_name_or_path", "")).lower()
+    if "task" in keys and isinstance(config.tree.get("data"), dict):
+        return None
     if keys & {"model_config", "dataset_config", "training_config"}:
         return tao.convert
     if keys & {"_base_", "train_dataset"}:

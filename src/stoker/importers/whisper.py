@@ -50,7 +50,6 @@ def _data(old: Conversion) -> None:
     old.put("data.language", old.take("language"))
     old.put("data.translate", old.choose("task", {"transcribe": None, "translate": True}, "transcribe"))
     old.put("data.limit", old.take("max_train_samples", int))
-    for end in ("min", "max"):
-        old.take(f"{end}_duration_in_seconds", float)
+    old.idle("clips are not chosen by their length", "min_duration_in_seconds max_duration_in_seconds")
     old.put("data.skip_bad", True)
-    old.note("Clips of up to 30 s are used. Longer ones are listed and left out, from validation too.")
+    old.note("All clips of up to 30 s are used. Longer ones are listed and left out, from validation too.")

@@ -1,6 +1,6 @@
 """Writes reports: into a run as it trains, or on request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stoker.errors import InputError
@@ -17,14 +17,22 @@ MOST_RUNS = 8  # as many as there are colours
 class Report(Sink):
     """It must come after the sink that writes the records."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._is_stale = run, False
+    def __init__(self, run: Run, warn: Callable[[str], None]) -> None:
+        self._run, self._warn, self._is_stale, self._has_failed = run, warn, False, False
         self._history: History | None = None
 
     def handle(self, event: Event) -> None:
+        try:
+            self._refresh(event)
+        except Exception as error:  # no page is worth a run
+            if not self._has_failed:
+                self._warn(f"{self._run.report_file.name} cannot be written, and training goes on: {error!r}")
+            self._has_failed = True
+
+    def _refresh(self, event: Event) -> None:
         match event:
-            case Exhibited(scores, pictures):
-                write_text(self._run.exhibits_file, to_json({"scores": scores, "pictures": pictures}))
+            case Exhibited(scores, draw):
+                write_text(self._run.exhibits_file, to_json({"scores": scores, "pictures": draw()}))
             case Scored():
                 self._is_stale = True
             case Status(fields) if "status" in fields or (self._is_stale and "best" in fields):

@@ -64,7 +64,7 @@ def continued_spec(run: Run, asked: Spec) -> Spec:
     """The run's own spec, so that its defaults stay as they were, at the place and pace now asked for."""
     stored, origin = run.read_spec({}), run.origin
     keys = dict.fromkeys(["task", *origin.given_keys, *given_keys(asked)])
-    before = _comparable(load_spec(origin.settings, {}))
+    before = _comparable(load_spec(origin.settings | {"task": stored.task}, {}))
     now = _comparable(stored) | {key: value for key, value in _comparable(asked).items() if key in keys}
     length = {key: now[key] for key in LENGTH_KEYS}
     if asked.train.epochs or asked.train.steps:

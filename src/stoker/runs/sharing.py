@@ -1,5 +1,6 @@
 """What may leave the machine with a run: no local path."""
 
+import os
 import re
 from typing import Any
 
@@ -7,8 +8,8 @@ from stoker.spec import Spec
 
 LOCAL = "(local)"
 # Classes and tokens may look like paths, as /m/01g317 does.
-WORDS = re.compile(r"(classes|labels?|label_names|tokens?|tokens_decoder|priors|weights)$")
-ABSOLUTE = re.compile(r"(local-dir:|file://)?(~?/[^/\s]|[A-Za-z]:[\\/]|\\\\\w)")
+WORDS = re.compile(r"(classes|labels?|label_names|tokens?|tokens_decoder|priors|class_weights)$")
+PATH = re.compile(r"local-dir:|file:|(~|\.\.?)?[/\\]+[^/\s]|[A-Za-z]:[\\/]")
 
 
 def without_paths(value: Any) -> Any:
@@ -16,7 +17,12 @@ def without_paths(value: Any) -> Any:
         return {key: inner if WORDS.search(key) else without_paths(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(without_paths, value))
-    return LOCAL if isinstance(value, str) and ABSOLUTE.match(value) else value
+    return LOCAL if isinstance(value, str) and _is_path(value) else value
+
+
+def _is_path(text: str) -> bool:
+    """A relative one looks like a Hub name, unless it is there."""
+    return bool(PATH.match(text) or (re.fullmatch(r"[^/\n]+/[^\n]+", text) and os.path.exists(text)))  # noqa: PTH110 (Path's own raises for a long text)
 
 
 def shared_spec(spec: Spec) -> dict[str, Any]:

@@ -111,7 +111,14 @@ class WandB(Tracker):
         wandb = import_module("wandb")
         # By itself it would also send the console, the command line, the code and the host's details.
         settings = wandb.Settings(
-            console="off", silent=True, save_code=False, disable_git=True, x_disable_meta=True
+            console="off",
+            silent=True,
+            save_code=False,
+            disable_git=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_disable_machine_info=True,
+            host="stoker",
         )
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "stoker"),

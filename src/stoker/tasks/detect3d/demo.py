@@ -10,7 +10,7 @@ from stoker.tasks.detect3d import geometry, overlaps
 from stoker.tasks.detect3d.kitti import objects_text
 
 SIZE = (128, 384)
-FOCAL_SHARE, FOCAL_SPREAD, CENTRE_SPREAD = 0.75, 0.05, 0.03  # of the width; the spreads go either way
+FOCAL_SHARE, FOCAL_SPREAD, CENTRE_SPREAD = 0.75, 0.02, 0.03  # of the width; the spreads go either way
 # Height, width and length, and how often each is drawn.
 KINDS = {
     "Car": ((1.53, 1.63, 3.88), 0.7),
