@@ -1,8 +1,7 @@
-"""The figures of detect3d. `overfit` and `score` need STOKER_TEST_DATA.
+"""The figures of detect3d. `score` needs STOKER_TEST_DATA.
 
 step     a smoke_dla34 step at 1280x384, beside the same model in a plain fp32 loop
 scenes   the time that the default recipe takes to reach the AP at which SMOKE levels off, on rendered scenes
-overfit  the share of the moderate cars that each recipe finds in the real frames that it trained on
 score    the whole `score` command on 3,769 frames
 """
 
@@ -54,7 +53,13 @@ def step(folder: Path, _args: argparse.Namespace) -> None:
 
 def scenes(folder: Path, args: argparse.Namespace) -> None:
     """Each run of the default recipe is a whole command, with its own schedule."""
-    keys = [*words(write_scenes(folder, SCENES)), "data.image_size=[64,192]", *FROM_SCRATCH, *args.keys]
+    keys = [
+        *words(write_scenes(folder, SCENES)),
+        "data.image_size=[64,192]",
+        "train.batch_size=8",
+        *FROM_SCRATCH,
+        *args.keys,
+    ]
     entrants = [[SMOKE, f"train.lr={args.smoke_lr}", f"train.epochs={args.smoke_epochs}"]]
     entrants += [[f"train.epochs={args.epochs}", f"train.seed={seed}"] for seed in args.seeds]
     rows = []
@@ -65,18 +70,6 @@ def scenes(folder: Path, args: argparse.Namespace) -> None:
         best = result.figures["best"]["car_3d_moderate"]
         rows.append([" ".join(own), f"{result.seconds:.0f}", f"{best:.1%}", " ".join(curve)])
     print_table(["", "seconds", "car_3d_moderate", "at each validation"], rows)
-
-
-def overfit(_folder: Path, args: argparse.Namespace) -> None:
-    frames = Path(os.environ["STOKER_TEST_DATA"]).resolve() / "kitti/ImageSets/train.txt"
-    keys = [f"data.train={frames}", f"data.val={frames}", "train.metric=car_recall", *FROM_SCRATCH]
-    keys += ["train.flip=false", "train.reframe=0", "train.colour=0", *args.keys]
-    rows = []
-    for own in (["train.steps=600"], [SMOKE, "train.steps=2000", f"train.lr={args.smoke_lr}"]):
-        result, _ = run_stoker("detect3d", [*own, *keys])
-        best = result.figures["best"]
-        rows.append([" ".join(own), f"{result.seconds:.0f}", best["step"], f"{best['car_recall']:.1%}"])
-    print_table(["", "seconds", "best step", "moderate cars found at 3D IoU 0.5"], rows)
 
 
 def score(folder: Path, _args: argparse.Namespace) -> None:
@@ -93,13 +86,13 @@ def score(folder: Path, _args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (step, scenes, overfit, score)}
+    parts = {part.__name__: part for part in (step, scenes, score)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("keys", nargs="*", help="for every run of scenes or overfit")
-    parser.add_argument("--smoke-lr", type=float, default=5e-4)
-    parser.add_argument("--smoke-epochs", type=int, default=30)
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("keys", nargs="*", help="for every run of scenes")
+    parser.add_argument("--smoke-lr", type=float, default=3e-4)
+    parser.add_argument("--smoke-epochs", type=int, default=24)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

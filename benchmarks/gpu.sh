@@ -12,7 +12,7 @@ for part in ${@:-tests memory stall classify segment detect3d chat transcribe}; 
     stall) python3 benchmarks/stall.py --rounds 1 ;;
     classify) python3 benchmarks/classify.py --random-weights --entrants peer-tuned plain --seeds 0 ;;
     segment) python3 benchmarks/segment_reference.py ;;
-    detect3d) python3 benchmarks/detect3d.py step ;;
+    detect3d) for on in 0 1; do STOKER_TRITON=$on python3 benchmarks/detect3d.py step; done ;;
     chat) python3 benchmarks/chat_reference.py ;;
     transcribe) python3 benchmarks/transcribe_reference.py ;;
     *) echo "There is no part $part." >&2; exit 2 ;;

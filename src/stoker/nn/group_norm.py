@@ -1,6 +1,6 @@
 """Group norm of channels-last maps. torch's own is slow backward on a CPU, and on a GPU copies to fp32."""
 
-from importlib.util import find_spec
+import os
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from stoker.hardware import Device
 
 
 def tune_group_norms(model: nn.Module, device: Device) -> None:
-    if device.place.type == "cpu" or (device.place.type == "cuda" and find_spec("triton")):
+    # The Triton kernel has only run in Triton's interpreter, so it is not a default.
+    if device.place.type == "cpu" or (device.place.type == "cuda" and os.environ.get("STOKER_TRITON") == "1"):
         for module in model.modules():
             if type(module) is nn.GroupNorm and module.affine:
                 module.__class__ = ChannelsLastGroupNorm
