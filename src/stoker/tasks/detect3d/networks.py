@@ -61,7 +61,7 @@ class Architecture:
             fix = "Check your network and `hf auth login`, or set model.pretrained=false"
         with explained(self.backbone, "cannot be built as a detector's backbone", fix):
             source: dict[str, Any] = {"pretrained": bool(weights), "pretrained_cfg": weights}
-            backbone = timm.create_model(self.backbone, features_only=True, **source, **self.args)
+            backbone: Any = timm.create_model(self.backbone, features_only=True, **source, **self.args)
         if self.is_smoke:
             _swap_norms(backbone)
         return self.around(

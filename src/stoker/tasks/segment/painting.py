@@ -49,7 +49,8 @@ def side_by_side(image: Image.Image, masks: list[np.ndarray], classes: ClassMap)
     size = max(1, round(PANEL_HEIGHT * masks[0].shape[1] / masks[0].shape[0])), PANEL_HEIGHT
     image = image.resize(size, Image.Resampling.BILINEAR)
     small = (np.asarray(Image.fromarray(ids).resize(size, Image.Resampling.NEAREST)) for ids in masks)
-    return Image.fromarray(np.hstack([image, *(overlay(image, ids, classes) for ids in small)]))
+    panels = [image, *(overlay(image, ids, classes) for ids in small)]
+    return Image.fromarray(np.hstack([np.asarray(panel) for panel in panels]))
 
 
 def overlay(image: Image.Image, ids: np.ndarray, classes: ClassMap) -> Image.Image:
